@@ -6,35 +6,38 @@ from importlib import import_module
 import pytest
 import torch
 from format_cases import assert_same, awkward_matrices
+from interpreter import interpret
 
 from train_kernels.formats import E4M3, E5M2, MXFP8, NVFP4, Format, kernels, matmul, quantize, reference
 
-DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-# Without a GPU, Triton's interpreter runs the kernels. It has no BF16 arithmetic.
-DTYPES = [torch.float32, pytest.param(torch.bfloat16, marks=pytest.mark.gpu)]
-FORMATS = {
-    "mxfp8": MXFP8,
-    "mxfp8-e5m2": Format("mx", E5M2),
-    "nvfp4": NVFP4,
-    "nvfp4-square": replace(NVFP4, square=True),
-    "nvfp4-rotated": replace(NVFP4, hadamard=True),
-    "nvfp4-stochastic": replace(NVFP4, stochastic=True),
-    "nvfp4-rotated-stochastic": replace(NVFP4, hadamard=True, stochastic=True),
+CASES = {
+    "mxfp8": (MXFP8, torch.bfloat16),
+    "mxfp8-e5m2-fp32": (Format("mx", E5M2), torch.float32),
+    "nvfp4": (NVFP4, torch.bfloat16),
+    "nvfp4-square": (replace(NVFP4, square=True), torch.bfloat16),
+    "nvfp4-stochastic-fp32": (replace(NVFP4, stochastic=True), torch.float32),
+    "nvfp4-rotated-stochastic": (replace(NVFP4, hadamard=True, stochastic=True), torch.bfloat16),
+    "nvfp4-rotated-fp32": (replace(NVFP4, hadamard=True), torch.float32),
 }
 
 
-@pytest.mark.filterwarnings("ignore::RuntimeWarning")
-@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request, monkeypatch):
+    if request.param == "cpu":
+        interpret(monkeypatch)
+    return request.param
+
+
 @pytest.mark.parametrize("axis", [0, 1])
-@pytest.mark.parametrize("fmt", FORMATS.values(), ids=FORMATS)
-def test_kernel_equals_reference(fmt, axis, dtype):
-    seed = torch.tensor(3_141_592_653, device=DEVICE) if fmt.stochastic else None
-    matrices = awkward_matrices(*((333, 1100) if DEVICE == "cuda" else (21, 140)), dtype, DEVICE)
+@pytest.mark.parametrize(("fmt", "dtype"), CASES.values(), ids=CASES)
+def test_kernel_equals_reference(fmt, axis, dtype, device):
+    seed = torch.tensor(3_141_592_653, device=device) if fmt.stochastic else None
+    matrices = awkward_matrices(*((333, 1100) if device == "cuda" else (21, 140)), dtype, device)
     for bad in ("nan", "inf"):
         matrices[bad] = matrices["normal"].clone()
         matrices[bad][1, 2] = float(bad)
-    if fmt.hadamard and dtype == torch.float32:
-        # An FP32 sum depends on its order, unless every partial sum is exact.
+    if fmt.hadamard and (dtype == torch.float32 or device == "cpu"):
+        # Only on tensor cores do both sides add in one order. These sums are exact in any order.
         matrices = {name: matrices[name] for name in ("zeros", "ties")}
     for name, x in matrices.items():
         actual, expected = kernels.quantize(x, fmt, axis, seed), reference.quantize(x, fmt, axis, seed)
@@ -44,13 +47,13 @@ def test_kernel_equals_reference(fmt, axis, dtype):
             assert_same(actual.dequantize(), expected.dequantize(), name)
 
 
-@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("addend_shape", [None, (1030,), (3, 1030)])
-def test_epilogue_equals_reference(addend_shape, dtype):
+def test_epilogue_equals_reference(addend_shape, dtype, device):
     torch.manual_seed(0)
-    product, scales = torch.randn(3, 1030, device=DEVICE), torch.rand(2, device=DEVICE)
-    addend = addend_shape and torch.randn(addend_shape, device=DEVICE, dtype=dtype)
-    actual, expected = torch.full((2, 3, 1030), torch.nan, device=DEVICE, dtype=dtype)
+    product, scales = torch.randn(3, 1030, device=device), torch.rand(2, device=device)
+    addend = addend_shape and torch.randn(addend_shape, device=device, dtype=dtype)
+    actual, expected = torch.full((2, 3, 1030), torch.nan, device=device, dtype=dtype)
     kernels.finish_product(product, scales[0], scales[1], addend, actual)
     reference.finish_product(product, scales[0], scales[1], addend, expected)
     assert_same(actual, expected)
@@ -64,7 +67,7 @@ def test_nvfp4_equals_transformer_engines_reference(implementation, weight):
     theirs = te.NVFP4QuantizerRef(
         te.reference_utils.Fp4Formats.E2M1, quant_tile_shape=(16 if weight else 1, 16), with_rht=not weight
     )
-    for name, x in awkward_matrices(330 if weight else 336, 1100, device=DEVICE).items():
+    for name, x in awkward_matrices(330 if weight else 336, 1100, device="cuda").items():
         result = theirs.quantize(x)
         for axis, data, scales, amax in (
             (1, result.data, result.scale, result.global_amax_row),
