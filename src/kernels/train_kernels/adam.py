@@ -1,0 +1,160 @@
+"""AdamW on many tensors in one launch: it clips the gradient, updates, and writes the model's copy."""
+
+import functools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from train_kernels.fp8 import cast_reference, raise_amax, scale_of
+from train_kernels.launch import kernel_for
+
+_BLOCK, _PIECE = tl.constexpr(4096), tl.constexpr(512)
+_COLUMNS = tl.constexpr(8)  # of the table: a shard's fields, then its size
+
+
+class Shard(NamedTuple):
+    """One rank's flat piece of a parameter. All but `copy` are FP32."""
+
+    value: Tensor
+    grad: Tensor
+    mean: Tensor
+    variance: Tensor
+    copy: Tensor | None = None  # the model's, in BF16 or FP8
+    amax: Tensor | None = None  # for an FP8 copy, which must wait for the largest magnitude over all ranks
+
+
+class Step(NamedTuple):
+    number: int
+    lr: float
+    betas: tuple[float, float]
+    eps: float
+    weight_decay: float
+
+
+def adamw_reference(grad_scale: Tensor, shards: Sequence[Shard], step: Step) -> None:
+    for shard in shards:
+        grad = shard.grad * grad_scale
+        shard.mean.lerp_(grad, 1 - step.betas[0])
+        shard.variance.lerp_(grad.square(), 1 - step.betas[1])
+        mean = shard.mean / (1 - step.betas[0] ** step.number)
+        variance = shard.variance / (1 - step.betas[1] ** step.number)
+        shard.value.sub_(step.lr * (mean / (variance.sqrt() + step.eps) + step.weight_decay * shard.value))
+        if shard.amax is not None:
+            shard.amax.clamp_(min=shard.value.bfloat16().abs().max().float())
+        elif shard.copy is not None:
+            shard.copy.copy_(shard.value)
+
+
+@triton.jit
+def _field(row, column: tl.constexpr, dtype: tl.constexpr, ALIGNED: tl.constexpr):
+    pointer = tl.load(row + column).to(tl.pointer_type(dtype))
+    if ALIGNED:
+        pointer = tl.multiple_of(pointer, 16)
+    return pointer
+
+
+@triton.jit
+def _locate(table, block_shard):
+    """The table's row for this program, its span, and whether it may use whole 16-byte accesses."""
+    row = table + tl.load(block_shard + tl.program_id(0)).to(tl.int64) * _COLUMNS
+    size, first_block = tl.load(row + 6), tl.load(row + 7)
+    start = (tl.program_id(0) - first_block) * _BLOCK
+    addresses = tl.load(row) | tl.load(row + 1) | tl.load(row + 2) | tl.load(row + 3) | tl.load(row + 4)
+    return row, start, size, (start + _BLOCK <= size) & (addresses % 16 == 0)
+
+
+@triton.jit
+def _update(row, offset, inside, grad_scale, numbers):
+    ALIGNED: tl.constexpr = inside is None
+    lr, beta1, beta2, correction1, correction2, eps, weight_decay = numbers
+    values = _field(row, 0, tl.float32, ALIGNED) + offset
+    means = _field(row, 2, tl.float32, ALIGNED) + offset
+    variances = _field(row, 3, tl.float32, ALIGNED) + offset
+    grad = tl.load(_field(row, 1, tl.float32, ALIGNED) + offset, inside) * tl.load(grad_scale)
+    value, mean, variance = tl.load(values, inside), tl.load(means, inside), tl.load(variances, inside)
+    mean = beta1 * mean + (1 - beta1) * grad
+    variance = beta2 * variance + (1 - beta2) * grad * grad
+    value -= lr * (mean / correction1 / (tl.sqrt(variance / correction2) + eps) + weight_decay * value)
+    tl.store(values, value, inside)
+    tl.store(means, mean, inside)
+    tl.store(variances, variance, inside)
+    if tl.load(row + 5) != 0:
+        magnitudes = tl.abs(value.to(tl.bfloat16).to(tl.float32))
+        if not ALIGNED:
+            magnitudes = tl.where(inside, magnitudes, 0.0)
+        raise_amax(_field(row, 5, tl.float32, False), magnitudes)
+    elif tl.load(row + 4) != 0:
+        tl.store(_field(row, 4, tl.bfloat16, ALIGNED) + offset, value.to(tl.bfloat16), inside)
+
+
+@triton.jit
+def _adamw(table, block_shard, grad_scale, numbers):
+    row, start, size, whole = _locate(table, block_shard)
+    if whole:
+        _update(row, start + tl.arange(0, _BLOCK), None, grad_scale, numbers)
+    else:
+        for piece in range(start, tl.minimum(start + _BLOCK, size), _PIECE):
+            offset = piece + tl.arange(0, _PIECE)
+            _update(row, offset, offset < size, grad_scale, numbers)
+
+
+@functools.lru_cache(maxsize=64)
+def _upload(rows: tuple[tuple[int, ...], ...], device: torch.device) -> tuple[Tensor, Tensor]:
+    table = torch.tensor(rows, device="cpu")
+    blocks = (table[:, -1] + _BLOCK.value - 1) // _BLOCK.value
+    table = torch.cat([table, (blocks.cumsum(0) - blocks).unsqueeze(1)], 1)
+    return table.to(device), torch.repeat_interleave(blocks).int().to(device)
+
+
+def _table(shards: Sequence[Shard]) -> tuple[Tensor, Tensor]:
+    rows = tuple(
+        (*(0 if field is None else field.data_ptr() for field in shard), shard.value.numel())
+        for shard in shards
+    )
+    return _upload(rows, shards[0].value.device)
+
+
+@kernel_for(adamw_reference)
+def adamw(grad_scale: Tensor, shards: Sequence[Shard], step: Step) -> None:
+    """Update every shard with its gradient times `grad_scale`. FP8 copies are left to `copy_to_fp8`."""
+    table, block_shard = _table(shards)
+    corrections = (1 - beta**step.number for beta in step.betas)
+    numbers = tuple(map(float, (step.lr, *step.betas, *corrections, step.eps, step.weight_decay)))
+    _adamw[(len(block_shard),)](table, block_shard, grad_scale, numbers, num_warps=16)
+
+
+def copy_to_fp8_reference(amaxes: Tensor, shards: Sequence[Shard]) -> None:
+    for shard in shards:
+        assert shard.copy is not None and shard.amax is not None
+        shard.copy.copy_(cast_reference(shard.value.bfloat16(), shard.amax, torch.float8_e4m3fn)[0])
+
+
+@triton.jit
+def _round(row, offset, inside):
+    ALIGNED: tl.constexpr = inside is None
+    scale = scale_of(tl.load(_field(row, 5, tl.float32, False)), 448.0)
+    # Through BF16, as Transformer Engine does it.
+    value = tl.load(_field(row, 0, tl.float32, ALIGNED) + offset, inside).to(tl.bfloat16).to(tl.float32)
+    tl.store(_field(row, 4, tl.float8e4nv, ALIGNED) + offset, (value * (1 / scale)).to(tl.float8e4nv), inside)
+
+
+@triton.jit
+def _copy_to_fp8(table, block_shard):
+    row, start, size, whole = _locate(table, block_shard)
+    if whole:
+        _round(row, start + tl.arange(0, _BLOCK), None)
+    else:
+        for piece in range(start, tl.minimum(start + _BLOCK, size), _PIECE):
+            offset = piece + tl.arange(0, _PIECE)
+            _round(row, offset, offset < size)
+
+
+@kernel_for(copy_to_fp8_reference)
+def copy_to_fp8(amaxes: Tensor, shards: Sequence[Shard]) -> None:
+    """Write each shard's E4M3 copy. Each shard's `amax` is a view of `amaxes`."""
+    table, block_shard = _table(shards)
+    _copy_to_fp8[(len(block_shard),)](table, block_shard, num_warps=4)

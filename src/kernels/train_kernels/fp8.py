@@ -1,0 +1,221 @@
+"""FP8 with current scaling: a tensor's scale comes from its own largest magnitude.
+
+Hopper multiplies FP8 only along contiguous axes, so one pass writes both a matrix and its transpose.
+"""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from train_kernels.launch import Stack, kernel_for, multiprocessors
+from train_kernels.layout import TILE, Layout
+from train_kernels.permute import permute_reference
+
+# Keeps the scale of an all-zero tensor finite.
+SMALLEST_AMAX = tl.constexpr(1e-30)
+_COLUMNS, _WARPS = 64, 4
+
+
+class Quantized(NamedTuple):
+    data: Tensor
+    transposed: Tensor  # for an expert's rows, tile by tile: [rows / TILE, columns, TILE]
+    scale: Tensor  # the value is data * scale
+
+
+@triton.jit
+def raise_amax(amax, magnitudes):
+    # Floats that are not negative order as their bits do. Most programs find no need for the atomic.
+    bits, largest = amax.to(tl.pointer_type(tl.int32)), tl.max(magnitudes).to(tl.int32, bitcast=True)
+    if largest > tl.load(bits):
+        tl.atomic_max(bits, largest, sem="relaxed")
+
+
+@triton.jit
+def scale_of(amax, LARGEST: tl.constexpr):
+    return tl.maximum(amax, SMALLEST_AMAX) / LARGEST
+
+
+@triton.jit
+def _is_set(flag):
+    return False if flag is None else tl.load(flag) != 0
+
+
+def scale_for(amax: Tensor, dtype: torch.dtype) -> Tensor:
+    return amax.clamp(min=SMALLEST_AMAX.value) / torch.finfo(dtype).max
+
+
+def cast_reference(values: Tensor, amax: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    largest, scale = torch.finfo(dtype).max, scale_for(amax, dtype)
+    return (values.float() * (1 / scale)).clamp(-largest, largest).to(dtype), scale
+
+
+def find_amax_reference(values: Tensor) -> Tensor:
+    return torch.cat([values.flatten().abs().float(), torch.zeros(1, device=values.device)]).amax(0, True)
+
+
+@triton.jit(do_not_specialize=["stride"])
+def _find_amax(values, amax, index, stride, skip, size, BLOCK: tl.constexpr):
+    if _is_set(skip):
+        return
+    if index is not None:
+        values += tl.multiple_of(tl.load(index + tl.program_id(1)) * stride, 8)
+    largest = tl.zeros([BLOCK], tl.float32)
+    for block in range(tl.program_id(0), tl.cdiv(size, BLOCK), tl.num_programs(0)):
+        offset = tl.cast(block, tl.int64) * BLOCK + tl.arange(0, BLOCK)
+        largest = tl.maximum(largest, tl.abs(tl.load(values + offset, offset < size, 0.0).to(tl.float32)))
+    raise_amax(amax + tl.program_id(1), largest)
+
+
+@kernel_for(find_amax_reference)
+def find_amax(values: Tensor) -> Tensor:
+    amax = values.new_zeros(1, dtype=torch.float32)
+    _find_amax[(8 * multiprocessors(values.device),)](values, amax, None, 0, None, values.numel(), 4096)
+    return amax
+
+
+def quantize_reference(
+    values: Tensor, amax: Tensor, dtype: torch.dtype, layout: Layout | None = None, *, permute: bool = False
+) -> Quantized:
+    if layout is None:
+        data, scale = cast_reference(values, amax, dtype)
+        return Quantized(data, data.T.contiguous(), scale)
+    data, scale = cast_reference(permute_reference(values, layout) if permute else values, amax, dtype)
+    return Quantized(data, data.unflatten(0, (-1, TILE)).mT.contiguous(), scale)
+
+
+@triton.jit
+def _quantize(
+    values,
+    amax,
+    data,
+    transposed,
+    scale_out,
+    row_route,
+    used_rows,
+    rows,
+    WIDTH: tl.constexpr,
+    ROUTES: tl.constexpr,
+    LARGEST: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+):
+    across: tl.constexpr = (WIDTH + COLUMNS - 1) // COLUMNS
+    tile = (tl.program_id(0) // across).to(tl.int64)
+    row = tile * ROWS + tl.arange(0, ROWS)[:, None]
+    column = tl.program_id(0) % across * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    scale = scale_of(tl.load(amax), LARGEST)
+    if tl.program_id(0) == 0:
+        tl.store(scale_out, scale)
+    if used_rows is None:
+        inside = (row < rows) & (column < WIDTH)
+        transposed += column.to(tl.int64) * rows + row
+    else:
+        if tile * ROWS >= tl.load(used_rows):
+            return
+        inside = tl.broadcast_to(column < WIDTH, ROWS, COLUMNS)
+        transposed += (tile * WIDTH + column) * ROWS + tl.arange(0, ROWS)[:, None]
+    if row_route is None:
+        block = tl.load(values + row * WIDTH + column, inside, 0.0)
+    else:
+        route = tl.load(row_route + tile * ROWS + tl.arange(0, ROWS)).to(tl.int64)[:, None]
+        block = tl.load(values + route // ROUTES * WIDTH + column, inside & (route >= 0), 0.0)
+    rounded = (block.to(tl.float32) * (1 / scale)).to(data.dtype.element_ty)
+    tl.store(data + row * WIDTH + column, rounded, inside)
+    tl.store(transposed, rounded, inside)
+
+
+@kernel_for(quantize_reference)
+def quantize(
+    values: Tensor, amax: Tensor, dtype: torch.dtype, layout: Layout | None = None, *, permute: bool = False
+) -> Quantized:
+    """Quantize a matrix, or the rows of `layout`. With `permute`, those rows are read from tokens."""
+    rows, width = layout.rows if layout else len(values), values.shape[1]
+    out = Quantized(
+        values.new_empty(rows, width, dtype=dtype),
+        values.new_empty((rows // TILE, width, TILE) if layout else (width, rows), dtype=dtype),
+        torch.empty_like(amax),
+    )
+    _quantize[(triton.cdiv(rows, TILE) * triton.cdiv(width, _COLUMNS),)](
+        values,
+        amax,
+        *out,
+        layout.row_route if layout and permute else None,
+        layout.used_rows if layout else None,
+        rows,
+        width,
+        layout.routes if layout and permute else 1,
+        torch.finfo(dtype).max,
+        TILE,
+        _COLUMNS,
+        num_warps=_WARPS,
+    )
+    return out
+
+
+def quantize_weights_reference(
+    data: Tensor, transposed: Tensor, scales: Tensor, weights: Stack, skip: Tensor | None = None
+) -> None:
+    if skip is None or not skip.item():
+        for expert, weight in enumerate(weights.tensors):
+            quantized = quantize_reference(weight, find_amax_reference(weight), data.dtype)
+            data[expert], transposed[expert], scales[expert] = quantized
+
+
+@triton.jit(do_not_specialize=["stride"])
+def _quantize_weights(
+    weights,
+    index,
+    stride,
+    amax,
+    data,
+    transposed,
+    scales,
+    skip,
+    HEIGHT: tl.constexpr,
+    WIDTH: tl.constexpr,
+    LARGEST: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+):
+    if _is_set(skip):
+        return
+    expert = tl.program_id(2).to(tl.int64)
+    row = tl.program_id(1) * ROWS + tl.arange(0, ROWS)[:, None]
+    column = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    inside = (row < HEIGHT) & (column < WIDTH)
+    scale = scale_of(tl.load(amax + expert), LARGEST)
+    tl.store(scales + expert, scale)
+    weights += tl.multiple_of(tl.load(index + expert) * stride, 8)
+    block = tl.load(weights + row * WIDTH + column, inside, 0.0)
+    rounded = (block.to(tl.float32) * (1 / scale)).to(data.dtype.element_ty)
+    tl.store(data + expert * (HEIGHT * WIDTH) + row * WIDTH + column, rounded, inside)
+    tl.store(transposed + expert * (HEIGHT * WIDTH) + column * HEIGHT + row, rounded, inside)
+
+
+@kernel_for(quantize_weights_reference)
+def quantize_weights(
+    data: Tensor, transposed: Tensor, scales: Tensor, weights: Stack, skip: Tensor | None = None
+) -> None:
+    """Refresh all experts' FP8 copies, each with its own scale, unless the device flag `skip` is set."""
+    experts, height, width = data.shape
+    amax, source = torch.zeros_like(scales), (weights.index, weights.stride)
+    programs = triton.cdiv(16 * multiprocessors(data.device), experts)
+    _find_amax[(programs, experts)](weights.base, amax, *source, skip, height * width, 4096)
+    _quantize_weights[(triton.cdiv(width, _COLUMNS), triton.cdiv(height, TILE), experts)](
+        weights.base,
+        *source,
+        amax,
+        data,
+        transposed,
+        scales,
+        skip,
+        height,
+        width,
+        torch.finfo(data.dtype).max,
+        TILE,
+        _COLUMNS,
+        num_warps=_WARPS,
+    )

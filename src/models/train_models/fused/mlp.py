@@ -1,0 +1,79 @@
+"""Dense SwiGLU blocks. In BF16 the activation is not kept; in FP8 it finds its own scale."""
+
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+import torch
+from megatron.core.tensor_parallel import (
+    reduce_from_tensor_model_parallel_region,
+    reduce_scatter_to_sequence_parallel_region,
+)
+from megatron.core.transformer.mlp import MLP
+from megatron.core.transformer.moe.moe_layer import MoELayer
+from megatron.core.utils import ensure_params_ready
+from torch import Tensor, nn
+
+from train_kernels import fp8
+from train_kernels.activation import activate, activate_backward
+from train_kernels.mlp import swiglu_and_project
+from train_models.fused.experts import gradient_dtype
+from train_models.upstream import fused as upstream
+
+
+def dense_mlps(module: nn.Module) -> Iterator[MLP]:
+    """Shared experts count too, unless they are gated or the dispatcher runs them piece by piece."""
+    if type(module) is MLP:
+        yield module
+    elif isinstance(module, MoELayer):
+        shared = module.shared_experts
+        if shared is not None and not (module.shared_expert_overlap or shared.use_shared_expert_gate):
+            yield shared
+    else:
+        for child in module.children():
+            yield from dense_mlps(child)
+
+
+def fuse_mlp(mlp: MLP) -> None:
+    upstream.replace_method(mlp, "forward", partial(_with_bias if type(mlp) is MLP else _forward, mlp))
+
+
+def _with_bias(mlp: MLP, tokens: Tensor, **_: Any) -> tuple[Tensor, None]:
+    return _forward(mlp, tokens), None
+
+
+def _forward(mlp: MLP, tokens: Tensor) -> Tensor:
+    hidden, _ = mlp.linear_fc1(tokens)
+    if upstream.fp8_is_on(mlp.config):
+        activated = _SwigluToFp8.apply(hidden, gradient_dtype(mlp.config))
+        out, _ = mlp.linear_fc2(activated)
+        activated.update_usage(rowwise_usage=False, columnwise_usage=True)  # all that backward needs
+        return out
+
+    ensure_params_ready([mlp.linear_fc2.weight])
+    out = swiglu_and_project(hidden.flatten(0, -2), mlp.linear_fc2.weight).unflatten(0, hidden.shape[:-1])
+    if mlp.config.sequence_parallel:
+        return reduce_scatter_to_sequence_parallel_region(out, group=mlp.tp_group)
+    return (
+        out if mlp.tp_group.size() == 1 else reduce_from_tensor_model_parallel_region(out, group=mlp.tp_group)
+    )
+
+
+class _SwigluToFp8(torch.autograd.Function):
+    """Both neighbours are Transformer Engine's linear layers, which would read each tensor twice more."""
+
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, gradient_dtype: torch.dtype) -> Tensor:
+        ctx.save_for_backward(hidden)
+        ctx.gradient_dtype = gradient_dtype
+        activated = fp8.quantize(*activate(hidden.flatten(0, -2), True), torch.float8_e4m3fn)
+        return upstream.as_te_tensor(activated, (*hidden.shape[:-1], hidden.shape[-1] // 2), hidden.dtype)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        (hidden,) = ctx.saved_tensors
+        grad_hidden, amax, _ = activate_backward(
+            grad.contiguous().flatten(0, -2), hidden.flatten(0, -2), True
+        )
+        quantized = fp8.quantize(grad_hidden, amax, ctx.gradient_dtype)
+        return upstream.as_te_tensor(quantized, hidden.shape, hidden.dtype), None

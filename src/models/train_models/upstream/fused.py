@@ -1,0 +1,154 @@
+"""Where our kernels enter Megatron's modules and optimizer, and read Transformer Engine's FP8 tensors."""
+
+import functools
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from megatron.core.optimizer import optimizer as optimizer_module
+from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
+
+from train_kernels.fp8 import Quantized
+
+_CORE, _TE = "megatron.core", "transformer_engine.pytorch"
+_DISTRIBUTED = f"{_CORE}.optimizer.distrib_optimizer:DistributedOptimizer"
+RELIES_ON = {
+    f"{_CORE}.transformer.moe.moe_layer:MoELayer.routed_experts_compute": (
+        "hands the dispatcher's token counts to the experts unread, so a layout can take their place"
+    ),
+    f"{_CORE}.transformer.moe.token_dispatcher:MoEAlltoAllTokenDispatcher": (
+        "our dispatchers replace its sort by expert, and use the counts and splits that it keeps"
+    ),
+    f"{_CORE}.transformer.moe.experts:TEGroupedMLP.forward": "is replaced; its parameters stay",
+    f"{_CORE}.transformer.mlp:MLP.forward": "is replaced; its parameters stay",
+    f"{_CORE}.models.gpt.gpt_model:GPTModel._postprocess": "passes the logits to the loss untouched",
+    f"{_CORE}.models.hybrid.hybrid_model:HybridModel.forward": "passes the logits to the loss untouched",
+    f"{_CORE}.transformer.multi_token_prediction:process_mtp_loss": (
+        "passes the logits to the loss untouched, and sets the token weights that the fused head predicts"
+    ),
+    f"{_CORE}.pipeline_parallel.schedules:forward_step_calc_loss": (
+        "sets the token weights that the fused head predicts"
+    ),
+    f"{_CORE}.distributed.distributed_data_parallel:DistributedDataParallel._make_backward_post_hook": (
+        "ignores the gradient of a parameter marked grad_added_to_main_grad"
+    ),
+    f"{_CORE}.optimizer.optimizer:ChainedOptimizer.step": "clips through a function that we intercept",
+    f"{_CORE}.optimizer.optimizer:MixedPrecisionOptimizer.step_with_ready_grads": (
+        "copies to the model straight after the inner step, which has then done it already"
+    ),
+    f"{_DISTRIBUTED}._copy_main_params_to_model_params": "shows where each shard lies in the model's buffer",
+    f"{_DISTRIBUTED}._get_fp8_params_and_shard_fp32_from_fp8": "lists FP8 parameters alike on every rank",
+    f"{_TE}.tensor.storage.float8_tensor_storage:Float8TensorStorage": "holds data, transpose and scale",
+    f"{_TE}.module.grouped_linear:GroupedLinear.forward": "shows how a graph skips a weight's quantization",
+}
+
+
+def replace_method(owner: Any, name: str, replacement: Callable[..., Any]) -> None:
+    """For this one object. Its parameters, state dict and hooks stay Megatron's."""
+    setattr(owner, name, replacement)
+
+
+def retype(dispatcher: Any, kind: type) -> None:
+    """`MoELayer` picks its dispatcher's class itself."""
+    dispatcher.__class__ = kind
+
+
+def fp8_is_on(config: Any) -> bool:
+    """False in the layers that an FP8 recipe keeps in BF16."""
+    if not config.fp8:
+        return False
+    from transformer_engine.pytorch.quantization import FP8GlobalStateManager
+
+    return FP8GlobalStateManager.is_fp8_enabled()
+
+
+def graph_skips_quantizing() -> Tensor | None:
+    """While a layer's graph is captured: the device flag that is set on all but a step's first microbatch."""
+    from transformer_engine.pytorch.quantization import FP8GlobalStateManager
+
+    if not FP8GlobalStateManager.fp8_graph_capturing():
+        return None
+    return FP8GlobalStateManager.quantization_state.skip_fp8_weight_update_tensor
+
+
+def is_fp8(parameter: Tensor) -> bool:
+    return hasattr(parameter, "_scale_inv")
+
+
+def is_scaled_by_its_maximum(parameter: Any) -> bool:
+    quantizer = parameter._get_quantizer()
+    plain = type(quantizer).__name__ == "Float8CurrentScalingQuantizer"
+    return plain and not (quantizer.force_pow_2_scales or quantizer.amax_epsilon)
+
+
+def fp8_parts(parameter: Any) -> Quantized:
+    """Data and transpose are bytes. Megatron refreshes all three in place after each optimizer step."""
+    if parameter._transpose is None or parameter._transpose_invalid:
+        parameter.update_usage(rowwise_usage=True, columnwise_usage=True)
+    return Quantized(parameter._data, parameter._transpose, parameter._scale_inv)
+
+
+def fp8_scale(parameter: Any) -> Tensor:
+    return parameter._scale_inv
+
+
+def as_te_tensor(quantized: Quantized, shape: Sequence[int], dtype: torch.dtype) -> Any:
+    """A tensor that Transformer Engine's linear layers take as it is, as input or as gradient."""
+    from transformer_engine.pytorch.constants import DType
+    from transformer_engine.pytorch.tensor.float8_tensor import Float8CurrentScalingQuantizer, Float8Tensor
+
+    kind = DType.kFloat8E4M3 if quantized.data.dtype == torch.float8_e4m3fn else DType.kFloat8E5M2
+    return Float8Tensor(
+        shape=shape,
+        dtype=dtype,
+        device=quantized.data.device,
+        data=quantized.data.view(torch.uint8).view(*shape),
+        data_transpose=quantized.transposed.view(torch.uint8).view(shape[-1], *shape[:-1]),
+        fp8_scale_inv=quantized.scale,
+        fp8_dtype=kind,
+        quantizer=Float8CurrentScalingQuantizer(kind, quantized.data.device),
+    )
+
+
+def model_shards(optimizer: Any) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+    """For each parameter below FP32: itself, this rank's FP32 shard, and that shard's place in the model."""
+    groups = zip(optimizer.model_float16_groups, optimizer.shard_fp32_from_float16_groups, strict=True)
+    for parameters, shards in groups:
+        for parameter, shard in zip(parameters, shards, strict=True):
+            span = optimizer._get_model_param_range_map(parameter)["gbuf_world_in_bucket"]
+            buffer, _, bucket = optimizer.model_param_gbuf_map[parameter]
+            data = optimizer.buffers[buffer].buckets[bucket].param_data
+            yield parameter, shard, data.view(-1)[span.start : span.end]
+
+
+def fp8_parameters(optimizer: Any) -> list[Tensor]:
+    """All of them, whether or not this rank holds a shard."""
+    return optimizer._get_fp8_params_and_shard_fp32_from_fp8()[0]
+
+
+def copy_to_model_unless(optimizer: Any, already_done: Callable[[], bool]) -> None:
+    copy = optimizer._copy_main_params_to_model_params
+    optimizer._copy_main_params_to_model_params = lambda: None if already_done() else copy()
+
+
+_clippers: WeakIdKeyDictionary = WeakIdKeyDictionary()
+
+
+def offer_clipping(parameter: Tensor, take: Callable[[list[Tensor], float, Any], bool]) -> None:
+    """Ask the method `take` before clipping a list that starts with `parameter`; True means it will."""
+    _intercept_clipping()
+    _clippers[parameter] = weakref.WeakMethod(take)
+
+
+@functools.cache
+def _intercept_clipping() -> None:
+    clip = optimizer_module.clip_grad_by_total_norm_fp32
+
+    def clip_or_defer(parameters: list[Tensor], max_norm: float, total_norm: Any, **options: Any) -> None:
+        take = _clippers[parameters[0]]() if parameters[0] in _clippers else None
+        if take is None or not take(parameters, max_norm, total_norm):
+            clip(parameters, max_norm, total_norm, **options)
+
+    optimizer_module.clip_grad_by_total_norm_fp32 = clip_or_defer

@@ -1,0 +1,286 @@
+"""Train small models with and without our kernels, and print how far apart they end up.
+
+    torchrun --nproc-per-node N fused_training.py CASE...
+
+Each case prints one line of JSON. It runs on CPU ranks, or on a GPU if there is one.
+"""
+
+import json
+import sys
+import tempfile
+import traceback
+from dataclasses import dataclass, field
+from functools import partial
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from megatron.core import dist_checkpointing, parallel_state, tensor_parallel
+from megatron.core.distributed import (
+    DistributedDataParallel,
+    DistributedDataParallelConfig,
+    finalize_model_grads,
+)
+from megatron.core.full_cuda_graph import FullCudaGraphWrapper
+from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
+from megatron.core.pipeline_parallel import get_forward_backward_func
+from megatron.core.transformer import MLATransformerConfig, TransformerConfig
+from megatron.core.transformer.module import Float16Module
+from megatron.core.transformer.moe.moe_logging import destroy_moe_metrics_tracker
+from megatron.core.transformer.multi_token_prediction import MTPLossLoggingHelper
+
+from train_models.builder import Architecture, build_chunks
+from train_models.fused import fuse_model, fuse_optimizer, mean_token_loss
+from train_models.initialize import initialize
+
+GPU = torch.cuda.is_available()
+DEVICE = "cuda" if GPU else "cpu"
+WIDTH, LENGTH, VOCABULARY, MICROBATCHES, STEPS = (256, 256, 512, 2, 5) if GPU else (32, 16, 64, 2, 3)
+KERNELS = frozenset({"experts", "head", "mlp", "adam"})
+
+DENSE = {"num_query_groups": 2, "qk_layernorm": True}
+MOE = {
+    "num_moe_experts": 8,
+    "moe_router_topk": 3,
+    "moe_ffn_hidden_size": WIDTH // 2,
+    "moe_token_dispatcher_type": "alltoall",
+    "moe_grouped_gemm": GPU,
+    "moe_permute_fusion": GPU,
+    "moe_router_dtype": "fp32",
+    "moe_aux_loss_coeff": 0.01,
+}
+DEEPSEEK = (
+    MOE
+    | {
+        "multi_latent_attention": True,
+        "q_lora_rank": WIDTH // 2,
+        "kv_lora_rank": WIDTH // 2,
+        "qk_layernorm": True,
+        "moe_layer_freq": [0, 1],
+        "moe_shared_expert_intermediate_size": WIDTH,
+        "mtp_num_layers": 2,
+    }
+    | ({} if GPU else {"qk_head_dim": 8, "qk_pos_emb_head_dim": 8, "v_head_dim": 8})
+)
+SQUARED_RELU = {"gated_linear_unit": False, "activation_func": "squared_relu", "moe_latent_size": WIDTH // 2}
+FP8 = {"fp8": "hybrid", "fp8_recipe": "tensorwise"}
+TP = {"tensor_model_parallel_size": 2, "sequence_parallel": True}
+EP = {"expert_model_parallel_size": 2}
+OVERLAP = {"overlap_grad_reduce": True, "overlap_param_gather": True, "bucket_size": 3000}
+
+
+@dataclass
+class Case:
+    config: dict
+    ddp: dict = field(default_factory=dict)
+    tied: bool = False
+    promise: bool = True
+    pattern: str | None = None
+    kernels: frozenset = KERNELS
+    graph: bool = False
+
+
+CASES = {
+    "dense": Case(DENSE, tied=True),
+    "unpromised": Case(DENSE, promise=False),
+    "moe": Case(MOE),
+    "deepseek": Case(DEEPSEEK | {"moe_shared_expert_overlap": True}),
+    "dropped tokens": Case(MOE | {"moe_expert_capacity_factor": 0.7}),
+    "latent": Case(MOE | SQUARED_RELU | {"mtp_num_layers": 1}, pattern="*E/*E"),
+    "recompute": Case(MOE | {"recompute_granularity": "selective", "recompute_modules": ["moe"]}),
+    "bf16": Case(MOE | {"bf16": True}),
+    # Two ranks
+    "overlapped dp": Case(MOE, ddp=OVERLAP, tied=True),
+    "tp": Case(DENSE | {"tensor_model_parallel_size": 2}, tied=True),
+    "ep": Case(MOE | EP, ddp=OVERLAP),
+    "one expert each": Case(
+        MOE | EP | {"num_moe_experts": 2, "moe_router_topk": 1, "moe_router_pre_softmax": True}
+    ),
+    "allgather": Case(MOE | EP | {"moe_token_dispatcher_type": "allgather"}),
+    "etp": Case(DEEPSEEK | TP),
+    "tp and ep": Case(DEEPSEEK | TP | EP | {"expert_tensor_parallel_size": 1}),
+    "cp": Case(DEEPSEEK | {"context_parallel_size": 2, "calculate_per_token_loss": True}),
+    "pp": Case(DENSE | {"pipeline_model_parallel_size": 2}, tied=True),
+    # A GPU
+    "fp8 copies": Case(DEEPSEEK | FP8),
+    "fp8 parameters": Case(DEEPSEEK | FP8 | {"fp8_param": True}),
+    "fp8 head": Case(DENSE | FP8 | {"fp8_param": True}, tied=True, kernels=KERNELS | {"fp8_head"}),
+    "graph": Case(MOE, graph=True),
+    "fp8 graph": Case(MOE | FP8 | {"fp8_param": True}, graph=True),
+}
+
+
+def transformer_config(case):
+    from megatron.core.activations import squared_relu
+
+    fields = {
+        "num_layers": 2,
+        "hidden_size": WIDTH,
+        "ffn_hidden_size": 2 * WIDTH,
+        "num_attention_heads": 4,
+        "normalization": "RMSNorm",
+        "gated_linear_unit": True,
+        "add_bias_linear": False,
+        "hidden_dropout": 0.0,
+        "attention_dropout": 0.0,
+        "init_method_std": 0.02 if GPU else 0.1,
+        "transformer_impl": "transformer_engine" if GPU else "local",
+        "gradient_accumulation_fusion": GPU,
+        "bf16": GPU,
+    } | case.config
+    dtype = torch.bfloat16 if fields["bf16"] else torch.float32
+    fields["activation_func"] = squared_relu if "activation_func" in fields else F.silu
+    kind = MLATransformerConfig if "multi_latent_attention" in fields else TransformerConfig
+    return kind(**fields, params_dtype=dtype, pipeline_dtype=dtype)
+
+
+def build(case, kernels):
+    config = transformer_config(case)
+    tensor_parallel.model_parallel_cuda_manual_seed(1, te_rng_tracker=GPU, force_reset_rng=True)
+    (chunk,) = build_chunks(
+        config, Architecture(VOCABULARY, LENGTH, case.tied, "rope", 1e4, None, case.pattern)
+    )
+    initialize(chunk.to(DEVICE), seed=1)
+    fuse_model(chunk, kernels)
+    ddp = {
+        "use_distributed_optimizer": True,
+        "grad_reduce_in_fp32": True,
+        "fp8_param_gather": config.fp8_param,
+    }
+    model = DistributedDataParallel(
+        config,
+        DistributedDataParallelConfig(**ddp, **case.ddp),
+        Float16Module(config, chunk) if config.bf16 else chunk,
+    )
+    settings = {"lr": 1e-3, "adam_eps": 1e-4, "clip_grad": 0.5, "use_distributed_optimizer": True}
+    settings |= {"bf16": config.bf16, "params_dtype": config.params_dtype, "fp8_recipe": config.fp8_recipe}
+    optimizer = get_megatron_optimizer(OptimizerConfig(**settings), [model])
+    fuse_optimizer(optimizer, kernels)
+    config.finalize_model_grads_func, config.grad_scale_func = finalize_model_grads, optimizer.scale_loss
+    if case.ddp:
+        config.no_sync_func = model.no_sync
+    return model, optimizer
+
+
+def batches():
+    """A few frequent tokens make the routing skewed. Some of the loss is masked."""
+    replica = parallel_state.get_data_parallel_rank(with_context_parallel=True)
+    generator = torch.Generator().manual_seed(replica)
+    length = LENGTH // parallel_state.get_context_parallel_world_size()
+    while True:
+        tokens = (VOCABULARY ** torch.rand(3, length + 1, generator=generator) ** 2).long() - 1
+        mask = (torch.rand(3, length, generator=generator) > 0.2).float()
+        batch = {"tokens": tokens[:, :-1], "labels": tokens[:, 1:], "loss_mask": mask}
+        yield {key: value.contiguous().to(DEVICE) for key, value in batch.items()}
+
+
+def masked_sum(mask, losses):
+    total = (losses * mask).sum()
+    return total, mask.sum().int(), {"loss": total.detach() / mask.sum()}
+
+
+def forward_step(promise, data, model):
+    batch = next(data)
+    tokens, mask = batch["tokens"], batch["loss_mask"]
+    positions = torch.arange(tokens.shape[1], device=DEVICE).expand_as(tokens)
+    call = partial(model, tokens, positions, None, labels=batch["labels"], loss_mask=mask)
+    if not promise:
+        return call(), partial(masked_sum, mask)
+    with mean_token_loss(mask, MICROBATCHES):
+        return call(), partial(masked_sum, mask)
+
+
+def train(case, kernels):
+    destroy_moe_metrics_tracker()
+    MTPLossLoggingHelper.tracker.clear()
+    model, optimizer = build(case, kernels)
+    schedule, data, losses, norms, first_grads = get_forward_backward_func(), batches(), [], [], None
+    if case.graph and kernels:
+        schedule = FullCudaGraphWrapper(schedule, cuda_graph_warmup_steps=2)
+    for _ in range(STEPS):
+        model.zero_grad_buffer()
+        optimizer.zero_grad()
+        results = schedule(
+            forward_step_func=partial(forward_step, case.promise),
+            data_iterator=data,
+            model=[model],
+            num_microbatches=MICROBATCHES,
+            seq_length=LENGTH,
+            micro_batch_size=3,
+            forward_only=False,
+        )
+        first_grads = first_grads or [parameter.main_grad.clone() for parameter in model.parameters()]
+        losses += [result["loss"].item() for result in results]
+        norms.append(float(optimizer.step()[1]))
+    if case.graph and kernels:
+        schedule.reset_cuda_graph()
+    if case.ddp:
+        model.disable_forward_pre_hook()
+    predicted = MTPLossLoggingHelper.tracker.get("correct_values", torch.zeros(1)).tolist()
+    return model, optimizer, {"losses": losses, "norms": norms, "predicted": predicted, "grads": first_grads}
+
+
+def distance(ours, theirs):
+    ours, theirs = (torch.as_tensor(values).detach().double() for values in (ours, theirs))
+    return ((ours - theirs).norm() / theirs.norm().clamp(min=1e-30)).item()
+
+
+def weights(model):
+    return torch.cat([parameter.detach().float().flatten() for parameter in model.parameters()])
+
+
+def crosses_checkpoint(source, target):
+    """Save one, load the other, and measure what is left between them."""
+    folder = [tempfile.TemporaryDirectory() if dist.get_rank() == 0 else None]
+    path = [folder[0] and folder[0].name]
+    dist.broadcast_object_list(path)
+    metadata = {"dp_cp_group": parallel_state.get_data_parallel_group(with_context_parallel=True)}
+    dist_checkpointing.save(source.module.sharded_state_dict(metadata=metadata), path[0])
+    for parameter in target.parameters():
+        parameter.data.copy_(torch.ones(parameter.shape, dtype=parameter.dtype, device=DEVICE))
+    loaded = dist_checkpointing.load(target.module.sharded_state_dict(metadata=metadata), path[0])
+    target.module.load_state_dict(loaded)
+    dist.barrier()
+    return distance(weights(target), weights(source))
+
+
+def compare(name):
+    case = CASES[name]
+    config = transformer_config(case)
+    parallel_state.destroy_model_parallel()
+    parallel_state.initialize_model_parallel(
+        config.tensor_model_parallel_size,
+        config.pipeline_model_parallel_size,
+        context_parallel_size=config.context_parallel_size,
+        expert_model_parallel_size=config.expert_model_parallel_size,
+        expert_tensor_parallel_size=config.expert_tensor_parallel_size,
+    )
+    (stock, _, theirs), (fused, _, ours) = train(case, frozenset()), train(case, case.kernels)
+    distances = {key: distance(ours[key], theirs[key]) for key in ("losses", "norms", "predicted")}
+    distances["grads"] = max(map(distance, ours["grads"], theirs["grads"]))
+    distances["weights"] = distance(weights(fused), weights(stock))
+    if name in ("ep", "fp8 parameters"):
+        distances["checkpoint"] = max(crosses_checkpoint(fused, stock), crosses_checkpoint(stock, fused))
+    worst = torch.tensor(list(distances.values()), device=DEVICE).nan_to_num(1e9)
+    dist.all_reduce(worst, dist.ReduceOp.MAX)
+    return dict(zip(distances, worst.tolist(), strict=True))
+
+
+def main(names):
+    if not GPU:
+        from train_models.upstream import cpu
+
+        cpu.install()
+    torch.compiler.set_stance("force_eager")
+    dist.init_process_group("nccl" if GPU else "gloo")
+    for name in names:
+        try:
+            outcome = compare(name)
+        except Exception:
+            outcome = {"error": traceback.format_exc()}
+        if dist.get_rank() == 0:
+            print(json.dumps({"case": name} | outcome), flush=True)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])
