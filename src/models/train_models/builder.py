@@ -1,0 +1,120 @@
+"""Build this rank's part of a model: `GPTModel`, or `HybridModel` where there is a layer pattern."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from megatron.core import parallel_state
+from megatron.core.models.backends import get_backend_from_config
+from megatron.core.models.common.language_module.language_module import LanguageModule
+from megatron.core.models.gpt import GPTModel, gpt_layer_specs
+from megatron.core.transformer import ModuleSpec, TransformerConfig
+
+from train_models.upstream import modules, without_te
+
+
+@dataclass(frozen=True)
+class Architecture:
+    """What a model's constructor takes besides its `TransformerConfig`."""
+
+    vocab_size: int
+    max_sequence_length: int
+    share_embeddings_and_output_weights: bool
+    position_embedding_type: str
+    rotary_base: float
+    rope_scaling_factor: float | None = None
+    hybrid_layer_pattern: str | None = None
+
+
+def build_chunks(config: TransformerConfig, architecture: Architecture) -> list[LanguageModule]:
+    """One chunk for each virtual pipeline stage of this rank."""
+    modules.leave_uncompressed_queries_unnormalized()
+    if config.transformer_impl == "local":
+        without_te.install()
+    elif config.gradient_accumulation_fusion:
+        modules.accumulate_gradients_without_apex()
+
+    build = _build_hybrid if architecture.hybrid_layer_pattern else _build_gpt
+    virtual_stages = config.virtual_pipeline_model_parallel_size
+    stages = list(range(virtual_stages)) if virtual_stages else [None]
+    return [build(config, architecture, stage) for stage in stages]
+
+
+def _common_arguments(architecture: Architecture, stage: int | None) -> dict[str, Any]:
+    return {
+        "vocab_size": architecture.vocab_size,
+        "max_sequence_length": architecture.max_sequence_length,
+        "share_embeddings_and_output_weights": architecture.share_embeddings_and_output_weights,
+        "position_embedding_type": architecture.position_embedding_type,
+        "rotary_base": architecture.rotary_base,
+        "pre_process": parallel_state.is_pipeline_first_stage(ignore_virtual=False, vp_stage=stage),
+        "post_process": parallel_state.is_pipeline_last_stage(ignore_virtual=False, vp_stage=stage),
+        "vp_stage": stage,
+    }
+
+
+def _build_gpt(config: TransformerConfig, architecture: Architecture, stage: int | None) -> GPTModel:
+    block = gpt_layer_specs.get_gpt_decoder_block_spec(config, use_transformer_engine=True, vp_stage=stage)
+    prediction_block = None
+    if config.mtp_num_layers:
+        last_layer = gpt_layer_specs.get_gpt_decoder_layer_specs(config, use_transformer_engine=True)[-1]
+        prediction_block = gpt_layer_specs.get_gpt_mtp_block_spec(
+            config, last_layer, use_transformer_engine=True, vp_stage=stage
+        )
+    return GPTModel(
+        config,
+        block,
+        mtp_block_spec=prediction_block,
+        rope_scaling=architecture.rope_scaling_factor is not None,
+        rope_scaling_factor=architecture.rope_scaling_factor,
+        **_common_arguments(architecture, stage),
+    )
+
+
+def _build_hybrid(config: TransformerConfig, architecture: Architecture, stage: int | None) -> LanguageModule:
+    # Imported here, since the Mamba stack adds to every other model's start-up.
+    from megatron.core.models.hybrid.hybrid_model import HybridModel
+
+    return HybridModel(
+        config,
+        _hybrid_stack(config),
+        hybrid_layer_pattern=architecture.hybrid_layer_pattern,
+        **_common_arguments(architecture, stage),
+    )
+
+
+def _with(spec: ModuleSpec, **submodules: Any) -> ModuleSpec:
+    return replace(spec, submodules=replace(spec.submodules, **submodules))
+
+
+def _hybrid_stack(config: TransformerConfig) -> ModuleSpec:
+    """Megatron's stack, with its hard-coded modules exchanged for those of the config's backend."""
+    from megatron.core.models.hybrid.hybrid_layer_specs import hybrid_stack_spec
+    from megatron.core.transformer.multi_token_prediction import get_mtp_layer_spec_for_backend
+
+    from train_models.mamba import ConvolveAndScan
+
+    backend, stock = get_backend_from_config(config), hybrid_stack_spec.submodules
+    norm = backend.layer_norm(rms_norm=True)
+    layer_parts = gpt_layer_specs.get_gpt_layer_with_transformer_engine_submodules
+    dense = layer_parts(qk_layernorm=config.qk_layernorm)
+    sparse = layer_parts(config.num_moe_experts, config.moe_grouped_gemm)
+    mixer = _with(
+        stock.mamba_layer.submodules.mixer,
+        in_proj=backend.column_parallel_layer_norm_linear(),
+        out_proj=backend.row_parallel_linear(),
+    )
+    if not (modules.HAVE_MAMBA_KERNELS and torch.cuda.is_available()):
+        modules.build_mamba_without_mamba_ssm()
+        if config.mamba_kernel_backend != "cudnn":
+            mixer = _with(mixer, split_conv1d_scan=ConvolveAndScan)
+    prediction_layer = get_mtp_layer_spec_for_backend(None, backend, rms_norm=True)
+    return _with(
+        hybrid_stack_spec,
+        mamba_layer=_with(stock.mamba_layer, mixer=mixer),
+        attention_layer=_with(stock.attention_layer, self_attention=dense.self_attention),
+        mlp_layer=_with(stock.mlp_layer, mlp=dense.mlp),
+        moe_layer=_with(stock.moe_layer, pre_mlp_layernorm=norm, mlp=sparse.mlp),
+        mtp_block_spec=_with(stock.mtp_block_spec, layer_specs=[prediction_layer]),
+        final_norm=norm,
+    )

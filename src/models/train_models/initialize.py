@@ -1,0 +1,88 @@
+"""Initial weights that depend on the seed alone, so that every parallel layout starts from one model.
+
+Megatron draws from one random stream per rank. Here each matrix has its own stream, named by its key in a
+checkpoint, and a rank keeps its slice. The distributions are Megatron's.
+"""
+
+import hashlib
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Any
+
+import torch
+from megatron.core import parallel_state
+from megatron.core.dist_checkpointing.dict_utils import nested_values
+from megatron.core.dist_checkpointing.mapping import ShardedTensor, ShardedTensorFactory
+from megatron.core.models.common.language_module.language_module import LanguageModule
+from megatron.core.transformer import TransformerConfig
+from torch import Tensor, nn
+
+from train_models.upstream.modules import assign
+
+_RESIDUAL_PROJECTIONS = ("linear_proj.weight", "linear_fc2.weight", "out_proj.weight")
+_MAMBA_DECAY_RATES, _MAMBA_TIME_STEPS, _MAMBA_TAPS = (1.0, 16.0), (1e-3, 1e-1), 4
+
+
+def _decay_rates(tensor: Tensor, generator: torch.Generator) -> None:
+    tensor.uniform_(*_MAMBA_DECAY_RATES, generator=generator).log_()
+
+
+def _time_steps(tensor: Tensor, generator: torch.Generator) -> None:
+    low, high = map(math.log, _MAMBA_TIME_STEPS)
+    tensor.uniform_(low, high, generator=generator).exp_().expm1_().log_()  # Undoes the mixer's softplus.
+
+
+def _convolution(tensor: Tensor, generator: torch.Generator) -> None:
+    tensor.uniform_(-(_MAMBA_TAPS**-0.5), _MAMBA_TAPS**-0.5, generator=generator)
+
+
+def _distribution(name: str, parameter: Tensor, config: TransformerConfig, tied: bool) -> Any:
+    """None for what starts as a constant: norms, biases and Mamba's skip weights."""
+    if "conv1d" in name:
+        return _convolution
+    if parameter.ndim == 1:
+        return {"A_log": _decay_rates, "dt_bias": _time_steps}.get(name.rpartition(".")[2])
+    if "embedding" in name or (tied and name == "output_layer.weight"):
+        return config.embedding_init_method
+    if any(projection in name for projection in _RESIDUAL_PROJECTIONS):
+        return config.output_layer_init_method
+    return config.init_method
+
+
+def shards_of(entry: ShardedTensor | ShardedTensorFactory, tensor: Tensor) -> Iterator[ShardedTensor]:
+    """Views of `tensor`, which stands in for the entry's parameter, each with its place in the model."""
+    entry = replace(entry, data=tensor)
+    if isinstance(entry, ShardedTensorFactory):
+        yield from nested_values(entry.build())
+    else:
+        yield entry
+
+
+def _draw(shard: ShardedTensor, distribution: Callable[..., Any], seed: int) -> None:
+    stacked = shard.prepend_axis_num  # Leading axes count layers and experts.
+    name = f"{seed} {shard.key} {tuple(shard.global_offset[:stacked])}"
+    generator = torch.Generator(shard.data.device)
+    generator.manual_seed(int.from_bytes(hashlib.sha256(name.encode()).digest()[:7]))
+    whole = shard.data.new_empty(shard.global_shape[stacked:])
+    distribution(whole, generator=generator)
+    corner = zip(shard.global_offset[stacked:], shard.data.shape, strict=True)
+    shard.data.copy_(whole[tuple(slice(start, start + size) for start, size in corner)])
+
+
+@torch.no_grad()
+def initialize(model: LanguageModule, seed: int) -> None:
+    replicas = parallel_state.get_data_parallel_group(with_context_parallel=True)
+    entries = model.sharded_state_dict(metadata={"dp_cp_group": replicas})
+    parameter: nn.Parameter
+    for name, parameter in model.named_parameters():
+        distribution = _distribution(name, parameter, model.config, model.share_embeddings_and_output_weights)
+        if distribution is None:
+            continue
+        value = torch.empty(parameter.shape, dtype=torch.float32, device=parameter.device)
+        entry = entries[name]
+        if isinstance(entry, ShardedTensor):
+            entry = replace(entry, data=value, dtype=value.dtype)
+        for shard in shards_of(entry, value):
+            _draw(shard, distribution, seed)
+        assign(parameter, value)

@@ -1,0 +1,127 @@
+"""Plain PyTorch counterparts of Transformer Engine's modules, with the same parameter names."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from megatron.core.models.backends import LocalSpecProvider
+from megatron.core.tensor_parallel import ColumnParallelLinear, gather_from_sequence_parallel_region
+from megatron.core.transformer import TransformerConfig
+from torch import Tensor, nn
+
+
+def _replicated(tensor: Tensor, config: TransformerConfig) -> nn.Parameter:
+    """Under sequence parallelism each rank sees other tokens; the tag has Megatron sum their gradients."""
+    parameter = nn.Parameter(tensor.to(torch.cuda.current_device(), config.params_dtype))
+    parameter.sequence_parallel = config.sequence_parallel  # type: ignore[attr-defined]
+    return parameter
+
+
+def _rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    return F.rms_norm(x.float(), weight.shape, weight.float(), eps).to(weight.dtype)
+
+
+class Norm(nn.Module):
+    returns_residual = False
+
+    def __init__(self, config: TransformerConfig, hidden_size: int, eps: float = 1e-5, **_: Any) -> None:
+        super().__init__()
+        self.eps = eps
+        self.weight = _replicated(torch.ones(hidden_size), config)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return _rms_norm(x, self.weight, self.eps)
+
+
+class NormLinear(ColumnParallelLinear):
+    """RMSNorm, then a column-parallel linear layer."""
+
+    def __init__(self, input_size: int, output_size: int, *, config: TransformerConfig, **rest: Any) -> None:
+        super().__init__(input_size, output_size, config=config, **rest)
+        self.layer_norm_weight = _replicated(torch.ones(input_size), config)
+
+    def forward(self, x: Tensor) -> tuple[Tensor, Tensor | None]:
+        return super().forward(_rms_norm(x, self.layer_norm_weight, self.config.layernorm_epsilon))
+
+
+class ReplicatedLinear(nn.Module):
+    """A linear layer that every tensor-parallel rank holds whole."""
+
+    def __init__(
+        self,
+        input_size: int,
+        output_size: int,
+        *,
+        config: TransformerConfig,
+        init_method: Callable[[Tensor], Any],
+        bias: bool,
+        **_: Any,
+    ) -> None:
+        super().__init__()
+        self.weight = _replicated(torch.empty(output_size, input_size), config)
+        self.bias = _replicated(torch.zeros(output_size), config) if bias else None
+        if config.perform_initialization:
+            init_method(self.weight)
+
+    def forward(self, x: Tensor) -> tuple[Tensor, None]:
+        return F.linear(x, self.weight, self.bias), None
+
+
+class CausalAttention(nn.Module):
+    """Takes [sequence, batch, heads, channels]. Context parallelism gathers the keys and values."""
+
+    def __init__(
+        self, config: TransformerConfig, pg_collection: Any, softmax_scale: float | None = None, **_: Any
+    ) -> None:
+        super().__init__()
+        self.context_group = pg_collection.cp
+        self.scale = softmax_scale
+        self.dropout = config.attention_dropout
+
+    def forward(self, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **_: Any) -> Tensor:
+        visible = None
+        if self.context_group.size() > 1:
+            visible = self._visible_keys(len(query), query.device)
+            key = gather_from_sequence_parallel_region(key, group=self.context_group)
+            value = gather_from_sequence_parallel_region(value, group=self.context_group)
+        context = F.scaled_dot_product_attention(
+            query.movedim(0, 2),
+            key.movedim(0, 2),
+            value.movedim(0, 2),
+            attn_mask=visible,
+            is_causal=visible is None,
+            dropout_p=self.dropout if self.training else 0.0,
+            scale=self.scale,
+            enable_gqa=True,
+        )
+        return context.movedim(2, 0).flatten(2)
+
+    def _visible_keys(self, length: int, device: torch.device) -> Tensor:
+        """To balance the work, a rank holds one piece from the front and its mirror from the back."""
+        ranks = self.context_group.size()
+        pieces = torch.arange(ranks * length, device=device).chunk(2 * ranks)
+        held = [torch.cat([pieces[rank], pieces[-1 - rank]]) for rank in range(ranks)]
+        return torch.cat(held) <= held[self.context_group.rank()].unsqueeze(1)
+
+
+class PortableBackend(LocalSpecProvider):
+    """Megatron's own backend, made to lay a layer out as Transformer Engine does."""
+
+    def __init__(self, use_te_op_fuser: bool = False, **cross_entropy: Any) -> None:
+        super().__init__(**cross_entropy)
+
+    def linear(self) -> type:
+        return ReplicatedLinear
+
+    def fuse_layernorm_and_linear(self) -> bool:
+        return True
+
+    def column_parallel_layer_norm_linear(self) -> type:
+        return NormLinear
+
+    def layer_norm(self, rms_norm: bool = False, for_qk: bool = False, has_residual: bool = False) -> type:
+        return Norm
+
+    def core_attention(self) -> type:
+        return CausalAttention

@@ -1,0 +1,65 @@
+"""Corrections and stand-ins that Megatron's modules need on every device."""
+
+import functools
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from megatron.core.ssm import mamba_mixer
+from megatron.core.tensor_parallel import layers
+from megatron.core.transformer.mla_qk_norm_config import QKNormConfigResolver
+
+from train_models.mamba import GroupNorm
+
+RELIES_ON = {
+    "megatron.core.transformer.mla_qk_norm_config:QKNormConfigResolver._resolve_mla_qk_layernorm": (
+        "adds a norm in front of an uncompressed query projection, which Moonlight does not have"
+    ),
+    "megatron.core.tensor_parallel.layers:LinearWithGradAccumulationAndAsyncCommunication.backward": (
+        "takes one GEMM from Apex to accumulate the output layer's gradient"
+    ),
+    "megatron.core.ssm.mamba_mixer:MambaMixer.__init__": "refuses to build without mamba-ssm's norm",
+    "megatron.core.tensor_parallel.layers:_initialize_affine_weight_cpu": (
+        "shows where Transformer Engine keeps a quantized weight's unrounded first value"
+    ),
+}
+
+HAVE_MAMBA_KERNELS: bool = mamba_mixer.HAVE_MAMBA_SSM and mamba_mixer.causal_conv1d_fn is not None
+
+
+@functools.cache
+def leave_uncompressed_queries_unnormalized() -> None:
+    resolve = QKNormConfigResolver._resolve_mla_qk_layernorm
+
+    def resolve_as_published(resolver: QKNormConfigResolver) -> dict[str, Any]:
+        modules = resolve(resolver)
+        return modules if resolver.has_q_lora else modules | {"linear_q_proj": resolver.linear_impl}
+
+    QKNormConfigResolver._resolve_mla_qk_layernorm = resolve_as_published
+
+
+def _accumulate_weight_gradient(inputs: torch.Tensor, grad_output: torch.Tensor, total: torch.Tensor) -> None:
+    from transformer_engine.pytorch.cpp_extensions import general_gemm
+
+    general_gemm(inputs, grad_output, total.dtype, layout="NT", out=total, accumulate=True, grad=True)
+
+
+def accumulate_gradients_without_apex() -> None:
+    if not layers._grad_accum_fusion_available:
+        layers._grad_accum_fusion_available = True
+        layers.fused_weight_gradient_mlp_cuda = SimpleNamespace(
+            wgrad_gemm_accum_fp32=_accumulate_weight_gradient,
+            wgrad_gemm_accum_fp16=_accumulate_weight_gradient,
+        )
+
+
+def build_mamba_without_mamba_ssm() -> None:
+    mamba_mixer.HAVE_MAMBA_SSM, mamba_mixer.ExtendedRMSNorm = True, GroupNorm
+
+
+@torch.no_grad()
+def assign(parameter: torch.nn.Parameter, value: torch.Tensor) -> None:
+    """Set a parameter before the optimizer exists. A quantized one also hands `value` to its main copy."""
+    if hasattr(parameter, "_high_precision_init_val"):
+        parameter._high_precision_init_val = value.to("cpu", parameter._high_precision_init_val.dtype)
+    parameter.copy_(value.to(parameter.dtype))
