@@ -1,0 +1,7 @@
+# Without `paths`: the source and documentation of Python's standard library, as bytes.
+mock: false
+paths: [] # prefixes of Megatron .bin and .idx files; [0.7, a, 0.3, b] weights them
+split: 98,2,0 # training, validation and test shares of the documents
+tokenizer: null # bytes, or a Hugging Face name or folder
+cache_dir: null # for sample indices; in the run's folder
+workers: null # loader processes for each rank; 2 on a GPU

@@ -1,0 +1,4 @@
+# Synthetic tokens, for measuring speed.
+defaults: [builtin, _self_]
+
+mock: true

@@ -1,0 +1,2 @@
+# @package megatron
+moe_token_dispatcher_type: alltoall

@@ -1,0 +1,2 @@
+# Megatron-Core captures parts of each layer.
+impl: local

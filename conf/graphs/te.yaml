@@ -1,0 +1,2 @@
+# Transformer Engine captures parts of each layer.
+impl: transformer_engine

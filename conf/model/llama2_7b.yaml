@@ -1,0 +1,9 @@
+# meta-llama/Llama-2-7b-hf
+num_layers: 32
+hidden_size: 4096
+ffn_hidden_size: 11008
+num_attention_heads: 32
+num_query_groups: 32
+kv_channels: 128
+vocab_size: 32000
+max_position_embeddings: 4096

@@ -1,0 +1,11 @@
+# meta-llama/Meta-Llama-3-8B
+pretraining_seq_length: 8192
+num_layers: 32
+hidden_size: 4096
+ffn_hidden_size: 14336
+num_attention_heads: 32
+num_query_groups: 8
+kv_channels: 128
+vocab_size: 128256
+max_position_embeddings: 8192
+rotary_base: 500000

@@ -1,0 +1,12 @@
+# Qwen/Qwen3-32B
+num_layers: 64
+hidden_size: 5120
+ffn_hidden_size: 25600
+num_attention_heads: 64
+num_query_groups: 8
+kv_channels: 128
+qk_layernorm: true
+layernorm_epsilon: 1.0e-06
+vocab_size: 151936
+max_position_embeddings: 40960
+rotary_base: 1000000

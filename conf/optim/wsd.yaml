@@ -1,0 +1,2 @@
+# Warm up, hold, and fall linearly at the end.
+schedule: wsd

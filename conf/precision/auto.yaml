@@ -1,0 +1,2 @@
+# BF16 on a GPU, and FP32 on a CPU.
+{}

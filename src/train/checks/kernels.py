@@ -1,0 +1,26 @@
+"""Each kernel that is asked for by name must apply."""
+
+from collections.abc import Iterator
+
+from train.checks.problem import Problem, error
+from train.job import Job
+from train.resolve import kernels
+
+
+def kernels_apply(job: Job) -> Iterator[Problem]:
+    chosen, use = job.config.kernels, job.config.kernels.use or []
+    if not chosen.fused and (use or chosen.fp8_head):
+        keys = ["kernels.fused", "kernels.use", "kernels.fp8_head"]
+        yield error(keys, "kernels=stock uses none of our kernels.", ["kernels=fused"])
+    for name in use:
+        known = name in kernels.NAMES
+        reason = kernels.obstacle(job, name) if known else f"the kernels are {', '.join(kernels.NAMES)}"
+        if name == "fp8_head" and "head" not in use:
+            reason = reason or "it is a part of the kernel head"
+        if reason:
+            by_switch = name == "fp8_head" and chosen.fp8_head
+            fix = {"kernels.fp8_head": False} if by_switch else {"kernels.use": [n for n in use if n != name]}
+            yield error(["kernels.use"], f"Kernel {name} does not apply: {reason}.", fix)
+
+
+RULES = (kernels_apply,)

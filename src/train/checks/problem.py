@@ -1,0 +1,33 @@
+"""What a check reports."""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from train.config.keys import override
+from train.job import Job
+
+
+@dataclass(frozen=True)
+class Problem:
+    severity: Literal["error", "warning"]
+    keys: tuple[str, ...]  # Megatron's fields by their bare names, or our dotted keys.
+    message: str
+    fix: tuple[str, ...]  # Overrides that, added together, remove the problem.
+
+
+Rule = Callable[[Job], Iterable[Problem]]
+Fix = Mapping[str, Any] | Iterable[str]
+
+
+def _overrides(fix: Fix) -> tuple[str, ...]:
+    return tuple(override(*item) for item in fix.items()) if isinstance(fix, Mapping) else tuple(fix)
+
+
+def error(keys: Iterable[str], message: str, fix: Fix = ()) -> Problem:
+    """The fix is overrides, or the values to set. `check` adds each key's value and origin to the message."""
+    return Problem("error", tuple(keys), message, _overrides(fix))
+
+
+def warning(keys: Iterable[str], message: str, fix: Fix = ()) -> Problem:
+    return Problem("warning", tuple(keys), message, _overrides(fix))

@@ -1,0 +1,1 @@
+"""From overrides and YAML files to a typed `Config`. Only this package composes with Hydra."""

@@ -1,0 +1,37 @@
+"""The fields of Megatron's configs, from a generated table, so that planning never imports Megatron."""
+
+import json
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from train.config.kinds import Kind
+
+TABLE = Path(__file__).with_suffix(".json")
+
+
+@dataclass(frozen=True)
+class Field:
+    configs: tuple[str, ...]  # Which have it: transformer, mla (beyond the transformer's), ddp, optimizer.
+    kind: Kind
+    default: Any
+
+
+def _field(configs: list[str], default: Any, **kind: Any) -> Field:
+    return Field(tuple(configs), Kind(**{name: tuple(values) for name, values in kind.items()}), default)
+
+
+FIELDS = {name: _field(**row) for name, row in json.loads(TABLE.read_text()).items()}
+
+
+class Fields:
+    """Megatron's fields as attributes. One that nobody set has Megatron's default."""
+
+    def __init__(self, look_up: Callable[[str], Any]) -> None:
+        self._look_up = look_up
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in FIELDS:
+            raise AttributeError(f"Megatron has no config field {name!r}")
+        return self._look_up(name)

@@ -1,0 +1,246 @@
+"""The keys and their types. Their defaults and meanings are in `conf/`."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from train.config.origins import Settings
+
+Count = Annotated[int, 1]
+Natural = Annotated[int, 0]
+Amount = Annotated[float, 0]
+
+
+@dataclass(frozen=True)
+class Model:
+    name: str
+    pretraining_seq_length: Count
+    num_layers: Count | None
+    hidden_size: Count
+    ffn_hidden_size: Count | None
+    num_attention_heads: Count
+    num_query_groups: Count | None
+    kv_channels: Count | None
+    qk_layernorm: bool
+    normalization: str
+    layernorm_epsilon: Amount
+    gated_linear_unit: bool
+    activation_func: str
+    add_bias_linear: bool
+    add_qkv_bias: bool
+    hidden_dropout: Amount
+    attention_dropout: Amount
+    init_method_std: Amount
+
+    vocab_size: Count
+    make_vocab_size_divisible_by: Count
+    share_embeddings_and_output_weights: bool
+    max_position_embeddings: Count | None
+    position_embedding_type: Literal["rope", "none"]
+    rotary_base: Amount
+    rope_scaling: bool
+    rope_scaling_factor: Amount
+
+    multi_latent_attention: bool
+    q_lora_rank: Count | None
+    kv_lora_rank: Count | None
+    qk_head_dim: Count | None
+    qk_pos_emb_head_dim: Count | None
+    v_head_dim: Count | None
+    rope_type: str | None
+    rotary_scaling_factor: Amount | None
+    original_max_position_embeddings: Count | None
+    beta_fast: Amount | None
+    beta_slow: Amount | None
+    mscale: Amount | None
+    mscale_all_dim: Amount | None
+
+    num_moe_experts: Count | None
+    first_dense_layers: Natural
+    moe_layer_freq: Count | list[int] | None
+    moe_ffn_hidden_size: Count | None
+    moe_shared_expert_intermediate_size: Count | None
+    moe_latent_size: Count | None
+    moe_router_topk: Count | None
+    moe_router_num_groups: Count | None
+    moe_router_group_topk: Count | None
+    moe_router_topk_scaling_factor: Amount | None
+    moe_router_score_function: str | None
+    moe_router_pre_softmax: bool | None
+    moe_router_enable_expert_bias: bool | None
+    moe_router_bias_update_rate: Amount | None
+    moe_router_dtype: str | None
+    moe_router_load_balancing_type: str | list[str] | None
+    moe_aux_loss_coeff: Amount | list[float] | None
+
+    mtp_num_layers: Natural | None
+    mtp_loss_scaling_factor: Amount
+    mtp_use_repeated_layer: bool | None
+    mtp_hybrid_override_pattern: str | None
+
+    hybrid_layer_pattern: str | None
+    mamba_num_heads: Count | None
+    mamba_head_dim: Count | None
+    mamba_state_dim: Count | None
+    mamba_num_groups: Count | None
+
+
+@dataclass(frozen=True)
+class Hardware:
+    name: str
+    local: bool
+    description: str
+    device_pattern: str | None
+    capability: Amount | None  # None on a CPU.
+    memory_gib: Amount | None
+    memory_gb_s: Amount | None
+    peak_tflops: dict[str, float]
+    gpus_per_node: Count
+    nvlink_domain: Count
+    nvlink_gb_s: Amount | None
+    network_gbit_s: Amount | None
+
+
+@dataclass(frozen=True)
+class Precision:
+    name: str
+    quantized_weights: bool
+    emulate: bool
+
+
+@dataclass(frozen=True)
+class Parallel:
+    tp: Count
+    pp: Count
+    vpp: Count | None
+    cp: Count
+    ep: Count
+    etp: Count | None
+    gtp: Count
+
+
+@dataclass(frozen=True)
+class Graphs:
+    impl: str
+    modules: list[str] | None
+    warmup_steps: Natural
+
+
+@dataclass(frozen=True)
+class Norm:
+    cudnn: bool
+
+
+@dataclass(frozen=True)
+class Kernels:
+    fused: bool | None
+    use: list[str] | None
+    fp8_head: bool
+
+
+@dataclass(frozen=True)
+class Proxy:
+    kind: Literal["none", "tiny", "gpu", "node"]
+    sizes: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Data:
+    mock: bool
+    paths: list[str | float]
+    split: str
+    tokenizer: str | None
+    cache_dir: str | None
+    workers: Natural | None
+
+
+@dataclass(frozen=True)
+class Optim:
+    lr: Amount
+    min_lr: Amount | None
+    warmup_steps: Natural | None
+    decay_steps: Count | None
+    schedule: Literal["cosine", "wsd", "linear", "constant"]
+    cooldown_fraction: Amount
+    weight_decay: Amount
+    clip_grad: Amount
+
+
+@dataclass(frozen=True)
+class Validation:
+    every: Natural
+    batches: Count
+
+
+@dataclass(frozen=True)
+class Engine:
+    gc_every: Natural
+    timeout_minutes: Amount
+    gloo_groups: bool
+    high_priority_groups: list[str]
+    experimental: bool
+    tp_overlap: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Verify:
+    steps: Count
+    hold_steps: Natural | None
+    window: Count
+    search: bool
+    tolerances: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Machine:
+    """What is here, whatever `hw` names."""
+
+    hardware: Hardware
+    gpus: int
+    has_transformer_engine: bool
+
+
+@dataclass(frozen=True)
+class Context:
+    """What composing found out besides the keys. A config read back from a run's folder has none of it."""
+
+    origins: Settings = field(default_factory=dict)
+    machine: Machine | None = None
+    tuned_recipe: str | None = None
+    overrides: tuple[str, ...] = ()
+    config_dirs: tuple[Path, ...] = ()
+    run_dir: Path | None = None
+    run_dir_chosen: bool = False
+
+
+@dataclass(frozen=True)
+class Config:
+    action: Literal["train", "plan", "verify"]
+    name: str
+    recipe: str
+    benchmark: bool
+    seed: Natural
+    steps: Count
+    gpus: Count | None
+    seq_length: Count
+    micro_batch_size: Count | None
+    global_batch_size: Count
+
+    model: Model
+    hw: Hardware
+    precision: Precision
+    parallel: Parallel
+    graphs: Graphs
+    norm: Norm
+    kernels: Kernels
+    proxy: Proxy
+    data: Data
+    optim: Optim
+    validation: Validation
+    engine: Engine
+    verify: Verify
+
+    megatron: dict[str, Any]
+    env: dict[str, str | None]
+
+    context: Context = field(default_factory=Context, compare=False, repr=False)

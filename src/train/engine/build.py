@@ -1,0 +1,153 @@
+"""Build this rank's model, its data-parallel wrapper, its optimizer and the learning-rate schedule."""
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
+
+import torch
+from megatron.core import tensor_parallel
+from megatron.core.distributed import DistributedDataParallel, finalize_model_grads
+from megatron.core.distributed.fsdp.mcore_fsdp_adapter import FullyShardedDataParallel
+from megatron.core.distributed.fsdp.src.megatron_fsdp import experimental as fsdp_v2
+from megatron.core.fp8_utils import correct_amax_history_if_needed
+from megatron.core.full_cuda_graph import get_shared_capture_stream
+from megatron.core.optimizer import MegatronOptimizer, get_megatron_optimizer
+from megatron.core.optimizer.layer_wise_optimizer import configure_ddp_for_layer_wise_optimizer
+from megatron.core.optimizer_param_scheduler import OptimizerParamScheduler
+from megatron.core.process_groups_config import ProcessGroupCollection
+from megatron.core.transformer import MegatronModule, TransformerConfig
+from megatron.core.transformer.module import Float16Module
+
+from train.engine import configs, gtp, quantization, ranks
+from train.job import Job
+from train_models.builder import build_chunks
+from train_models.fused import fuse_model, fuse_optimizer
+from train_models.initialize import initialize
+
+
+def build_model(job: Job) -> list[MegatronModule]:
+    """The bare model chunks, one for each virtual stage, with their first weights."""
+    config = configs.transformer_config(job)
+    gtp.prepare(job, config)
+    with torch.device("meta") if config.init_model_with_meta_device else nullcontext():
+        chunks = build_chunks(config, configs.architecture(job))
+    for chunk in chunks:
+        for parameter in chunk.parameters():
+            tensor_parallel.set_defaults_if_not_set_tensor_model_parallel_attributes(parameter)
+        # Weights on the meta device, and GTP's shards, keep Megatron's own initialization.
+        if not config.init_model_with_meta_device:
+            chunk.to(ranks.device(job))
+            if config.perform_initialization and not gtp.is_active(config):
+                initialize(chunk, job.config.seed)
+        fuse_model(chunk, job.config.kernels.use or ())
+    if job.emulated:
+        quantization.start_emulating(job, chunks)
+    return chunks
+
+
+@contextmanager
+def _on_capture_stream(config: TransformerConfig) -> Iterator[None]:
+    """DDP's gradient hooks run on the stream that made them, which must be one that a graph can capture."""
+    if config.cuda_graph_impl == "none":
+        yield
+        return
+    per_layer = config.cuda_graph_impl == "transformer_engine"
+    stream = torch.cuda.Stream() if per_layer else get_shared_capture_stream()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        yield
+    torch.cuda.current_stream().wait_stream(stream)
+
+
+def _with_ddp(job: Job, chunks: list[MegatronModule], ddp: Any, groups: Any) -> list[MegatronModule]:
+    lay_out = configure_ddp_for_layer_wise_optimizer(
+        chunks,
+        ddp,
+        use_layer_wise_distributed_optimizer=job.megatron.use_layer_wise_distributed_optimizer,
+        layer_wise_param_layout=job.megatron.layer_wise_param_layout,
+    )
+    wrapped = []
+    for index, chunk in enumerate(chunks):
+        # Later chunks and stages reduce off the critical path, so they need no buckets.
+        one_bucket = index > 0 or job.megatron.overlap_param_gather_with_optimizer_step
+        layout = lay_out and lay_out(
+            [parameter for parameter in chunk.parameters() if parameter.requires_grad],
+            None if one_bucket or groups.pp.rank() > 0 else ddp.bucket_size,
+            groups.intra_dp_cp.size(),
+            ddp,
+            expert_data_parallel_world_size=groups.intra_expt_dp.size(),
+        )
+        wrapped.append(
+            DistributedDataParallel(
+                chunk.config, ddp, chunk, one_bucket, pg_collection=groups, full_param_layout=layout
+            )
+        )
+    return wrapped
+
+
+def _with_fsdp(job: Job, chunks: list[MegatronModule], ddp: Any, groups: Any) -> list[MegatronModule]:
+    context: AbstractContextManager[Any] = nullcontext()
+    if ddp.megatron_fsdp_version == 2:
+        policy = fsdp_v2.RuntimePolicy(
+            use_symmetric_memory=ddp.nccl_ub, overlap_outer_communication=ddp.overlap_outer_communication
+        )
+        context = fsdp_v2.fully_shard_context(fsdp_v2.FsdpContext(runtime_policy=policy))
+    with context:
+        device = ranks.device(job)
+        return [
+            FullyShardedDataParallel(c.config, ddp, c, device=device, pg_collection=groups) for c in chunks
+        ]
+
+
+def distribute(job: Job, chunks: list[MegatronModule]) -> list[MegatronModule]:
+    config, ddp = chunks[0].config, configs.ddp_config(job)
+    groups = ProcessGroupCollection.use_mpu_process_groups()
+    parameters = sum(parameter.numel() for chunk in chunks for parameter in chunk.parameters())
+    ddp.resolve_bucket_size(num_parameters=parameters, data_parallel_size=groups.dp_cp.size())
+    if config.bf16:
+        chunks = [Float16Module(config, chunk) for chunk in chunks]
+    correct_amax_history_if_needed(chunks)
+    with _on_capture_stream(config):
+        wrapped = (_with_fsdp if ddp.use_megatron_fsdp else _with_ddp)(job, chunks, ddp, groups)
+    gtp.finish(wrapped, config)
+
+    def for_each_chunk(method: str) -> Any:
+        methods = [getattr(chunk, method) for chunk in wrapped]
+        return methods if len(methods) > 1 else methods[0]
+
+    config.finalize_model_grads_func = finalize_model_grads
+    if ddp.overlap_grad_reduce or ddp.use_megatron_fsdp:
+        config.no_sync_func = for_each_chunk("no_sync")
+    if ddp.overlap_grad_reduce:
+        config.grad_sync_func = for_each_chunk("start_grad_sync")
+    if ddp.overlap_param_gather and ddp.align_param_gather:
+        config.param_sync_func = for_each_chunk("start_param_sync")
+    return wrapped
+
+
+def build_optimizer(job: Job, model: list[MegatronModule]) -> MegatronOptimizer:
+    gloo = job.config.engine.gloo_groups and job.gpus > 1
+    optimizer = get_megatron_optimizer(configs.optimizer_config(job), model, use_gloo_process_groups=gloo)
+    fuse_optimizer(optimizer, job.config.kernels.use or ())
+    model[0].config.grad_scale_func = optimizer.scale_loss
+    return optimizer
+
+
+def build_schedule(job: Job, optimizer: MegatronOptimizer) -> OptimizerParamScheduler:
+    optim = job.config.optim
+    decay_steps = optim.decay_steps or job.config.steps
+    return OptimizerParamScheduler(
+        optimizer,
+        init_lr=0.0,
+        max_lr=optim.lr,
+        min_lr=optim.min_lr,
+        lr_warmup_steps=optim.warmup_steps,
+        lr_decay_steps=decay_steps,
+        lr_decay_style="WSD" if optim.schedule == "wsd" else optim.schedule,
+        wsd_decay_steps=max(round(decay_steps * optim.cooldown_fraction), 1),
+        lr_wsd_decay_style="linear",
+        start_wd=optim.weight_decay,
+        end_wd=optim.weight_decay,
+        wd_incr_steps=decay_steps,
+        wd_incr_style="constant",
+    )

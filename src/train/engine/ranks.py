@@ -1,0 +1,122 @@
+"""Join the other ranks: the device, the process groups and the random streams."""
+
+import os
+import random
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from megatron.core import parallel_state, tensor_parallel
+from megatron.core.config import set_experimental_flag
+from megatron.core.num_microbatches_calculator import init_num_microbatches_calculator
+
+from train.errors import RunError
+from train.job import Job
+
+
+def device(job: Job) -> torch.device:
+    return torch.device("cuda", torch.cuda.current_device()) if job.on_gpu else torch.device("cpu")
+
+
+def prepare_device(job: Job) -> None:
+    if not job.on_gpu:
+        from train_models.upstream import cpu
+
+        cpu.install()
+        return
+    if not torch.cuda.is_available():
+        raise RunError("PyTorch cannot use this machine's GPU. Check the driver, or train with hw=cpu.")
+    torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)) % torch.cuda.device_count())
+    if job.megatron.cuda_graph_impl == "transformer_engine":
+        torch.cuda.set_stream(torch.cuda.Stream())  # The default stream cannot be captured.
+    if job.megatron.deterministic_mode:
+        torch.use_deterministic_algorithms(True)
+        torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
+
+
+def _join_world(job: Job) -> None:
+    backend = "nccl" if job.on_gpu else "gloo"
+    timeout = timedelta(minutes=job.config.engine.timeout_minutes)
+    if job.gpus == 1:
+        dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1, timeout=timeout)
+    else:
+        dist.init_process_group(backend, timeout=timeout)
+
+
+def _make_groups(job: Job) -> None:
+    m, parallel, engine = job.megatron, job.config.parallel, job.config.engine
+    expert_tp = parallel.etp or parallel.tp
+    expert_shards = m.expert_tensor_parallel_num_weight_shards or expert_tp * m.expert_gtp_weight_remat_size
+    parallel_state.initialize_model_parallel(
+        tensor_model_parallel_size=parallel.tp,
+        pipeline_model_parallel_size=parallel.pp,
+        virtual_pipeline_model_parallel_size=parallel.vpp,
+        pipeline_model_parallel_comm_backend=m.pipeline_model_parallel_comm_backend,
+        context_parallel_size=parallel.cp,
+        hierarchical_context_parallel_sizes=m.hierarchical_context_parallel_sizes,
+        expert_model_parallel_size=parallel.ep,
+        expert_tensor_parallel_size=expert_tp,
+        gtp_remat_size=parallel.gtp,
+        expert_gtp_remat_size=expert_shards // expert_tp,
+        num_distributed_optimizer_instances=m.num_distributed_optimizer_instances,
+        expert_num_distributed_optimizer_instances=m.expert_num_distributed_optimizer_instances,
+        distributed_timeout_minutes=engine.timeout_minutes,
+        create_gloo_process_groups=engine.gloo_groups and job.gpus > 1,
+        high_priority_stream_groups=engine.high_priority_groups,
+    )
+    init_num_microbatches_calculator(
+        rank=dist.get_rank(),
+        global_batch_size=job.global_batch_size,
+        micro_batch_size=job.micro_batch_size,
+        data_parallel_size=job.data_parallel_size,
+    )
+
+
+def _seed(job: Job) -> None:
+    seed = job.config.seed + 100 * parallel_state.get_pipeline_model_parallel_rank()
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
+    torch.manual_seed(seed)
+    tensor_parallel.model_parallel_cuda_manual_seed(
+        seed,
+        te_rng_tracker=job.megatron.use_te_rng_tracker,
+        use_cudagraphable_rng=job.megatron.cuda_graph_impl != "none",
+    )
+
+
+def _allocate_user_buffers(job: Job) -> None:
+    """Transformer Engine overlaps tensor-parallel collectives through buffers of a fixed shape."""
+    from transformer_engine.pytorch import UserBufferQuantizationMode, initialize_ub
+
+    m = job.megatron
+    modes = [UserBufferQuantizationMode.FP8] if m.fp8 else []
+    if not m.fp8 or m.first_last_layers_bf16:
+        modes.append(UserBufferQuantizationMode.NONE)
+    initialize_ub(
+        shape=[job.seq_length * job.micro_batch_size // m.context_parallel_size, m.hidden_size],
+        tp_size=m.tensor_model_parallel_size,
+        quantization_modes=modes,
+        ub_cfgs=job.config.engine.tp_overlap,
+        bootstrap_backend=m.tp_comm_bootstrap_backend,
+    )
+
+
+@contextmanager
+def joined(job: Job) -> Iterator[None]:
+    """A process group that the caller has already made, such as a fake one, is used as it is."""
+    prepare_device(job)
+    set_experimental_flag(job.config.engine.experimental)
+    if not dist.is_initialized():
+        _join_world(job)
+    _make_groups(job)
+    _seed(job)
+    if job.megatron.tp_comm_overlap:
+        _allocate_user_buffers(job)
+    yield
+    # After an error there is no orderly exit: the other ranks may be waiting in a collective.
+    dist.barrier()
+    parallel_state.destroy_model_parallel()
+    dist.destroy_process_group()

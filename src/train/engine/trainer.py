@@ -1,0 +1,130 @@
+"""A built model with its optimizer, and the two things done with it: an update, and a pass without one."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from megatron.core.distributed.fsdp.src.megatron_fsdp.experimental import GradientFinalizationMode
+from megatron.core.transformer import MegatronModule
+from torch import Tensor
+
+from train.engine import build, gtp, quantization, ranks
+from train.engine.gather import OverlappedGather
+from train.engine.graphs import Graphs
+from train.engine.side_losses import SideLosses
+from train.errors import RunError
+from train.job import Job
+from train_models.upstream.optimizer import inspecting_gradient_norm
+
+Batch = dict[str, Tensor]
+# Megatron's forward step. Its loss function reports `{"loss": tensor([sum, tokens])}` for each micro-batch.
+ForwardStep = Callable[..., tuple[Any, Callable[..., Any]]]
+
+
+class Trainer:
+    def __init__(self, job: Job, chunks: list[MegatronModule]) -> None:
+        """Takes the bare chunks of `build_model`, so that a caller can put other weights in them first."""
+        self.job, self.chunks, self.device = job, chunks, ranks.device(job)
+        self.model = build.distribute(job, chunks)
+        self.optimizer = build.build_optimizer(job, self.model)
+        self._schedule = build.build_schedule(job, self.optimizer)
+        self._gather = OverlappedGather(job, self.model, self.optimizer)
+        self._graphs = Graphs(job, self.model, self.optimizer, self._gather)
+        self._side_losses = SideLosses(job, chunks, self.device)
+        self._updates = 0
+
+    def update(self, step: int, forward: ForwardStep, micro_batches: Sequence[Batch]) -> dict[str, float]:
+        """One optimizer update at the learning rate of `step`, which counts from 1."""
+        self._schedule.step(step - self._schedule.num_steps)
+        loss = self.accumulate_gradients(forward, micro_batches)
+        side_losses = self._side_losses.collect(len(micro_batches))
+
+        def refuse_non_finite(norm: Any) -> None:
+            for name, value in (("loss", float(loss)), ("gradient norm", float(norm))):
+                if not math.isfinite(value):
+                    advice = "A lower optim.lr, or a longer optim.warmup_steps, may help."
+                    raise RunError(f"The {name} is {value} at step {step}, so the run stops. {advice}")
+
+        if self.job.megatron.optimizer_cuda_graph:  # A graph cannot stop half-way: its norm is seen after it.
+            refuse_non_finite(0.0)
+            _, norm, _ = self._graphs.optimizer_step()
+        else:
+            with inspecting_gradient_norm(self.optimizer, refuse_non_finite):
+                _, norm, _ = self._graphs.optimizer_step()
+        refuse_non_finite(norm or 0.0)
+        self._after_update()
+        measured = {"loss": loss, "grad_norm": norm or 0.0, "lr": self._schedule.get_lr({}), **side_losses}
+        return {name: float(value) for name, value in measured.items()}
+
+    def accumulate_gradients(self, forward: ForwardStep, micro_batches: Sequence[Batch]) -> Tensor:
+        """Leave the batch's gradient in each parameter's `main_grad`, and return its loss."""
+        self._graphs.before_training_pass()
+        for chunk in self.model:
+            chunk.zero_grad_buffer()
+        self.optimizer.zero_grad()
+        self._gather.after_zeroing_gradients()
+        self._side_losses.clear()
+        with self._finalizing_gradients():
+            return self.mean_loss(self._run(self._graphs.forward_backward, forward, micro_batches, False))
+
+    def forward_only(self, forward: ForwardStep, micro_batches: Sequence[Batch]) -> list[Any]:
+        """The loss function's report for each micro-batch, on the last stage. Call it in `evaluating`."""
+        return self._run(self._graphs.forward_only, forward, micro_batches, True)
+
+    def mean_loss(self, reports: list[dict[str, Tensor]]) -> Tensor:
+        """Over all tokens of all ranks. Copies on tensor-parallel ranks cancel in the ratio."""
+        totals = torch.stack([torch.zeros(2, device=self.device), *(r["loss"] for r in reports)]).sum(0)
+        dist.all_reduce(totals)
+        return totals[0] / totals[1].clamp(min=1)
+
+    def whole_weights(self) -> AbstractContextManager[None]:
+        """Inside, every rank's weights are up to date, as saving and evaluating need them."""
+        return self._gather.paused()
+
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        with self.whole_weights(), torch.no_grad():
+            for chunk in self.model:
+                chunk.eval()
+            yield
+            for chunk in self.model:
+                chunk.train()
+
+    def close(self) -> None:
+        self._gather.switch_off(gather=True)
+        self._graphs.release()
+        gtp.release(self.chunks[0].config)
+
+    def _run(
+        self, schedule: Callable[..., Any], forward: ForwardStep, batches: Sequence[Batch], forward_only: bool
+    ) -> list[Any]:
+        rows, length = batches[0]["tokens"].shape
+        reports = schedule(
+            forward_step_func=forward,
+            data_iterator=[iter(batches) for _ in self.model],
+            model=self.model,
+            num_microbatches=len(batches),
+            seq_length=length * self.job.config.parallel.cp,
+            micro_batch_size=rows,
+            forward_only=forward_only,
+        )
+        return list(reports)
+
+    def _finalizing_gradients(self) -> AbstractContextManager[Any]:
+        if self.job.megatron.use_megatron_fsdp and self.job.megatron.megatron_fsdp_version == 2:
+            context = self.model[0].module.context
+            return context.finalize_gradients(mode=GradientFinalizationMode.REDUCE_OUTER)
+        return nullcontext()
+
+    def _after_update(self) -> None:
+        m = self.job.megatron
+        if self._updates == 0 and self.job.quantized and not self.job.emulated:
+            quantization.report_native(self.job, self.chunks)
+        if self._updates == 0 and m.use_megatron_fsdp and m.fsdp_manual_registration:
+            for chunk in self.model:  # NCCL can register FSDP's buffers only once they all exist.
+                chunk.param_and_grad_buffer.manual_buffer_registration()
+        self._updates += 1
+        self._gather.switch_on()

@@ -1,0 +1,1 @@
+"""Parameters, FLOPs, memory and speed, from the job alone."""

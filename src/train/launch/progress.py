@@ -1,0 +1,83 @@
+"""Show a run on the console by following the files that its workers write."""
+
+import json
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+from rich.text import Text
+
+from train.job import Job
+from train.launch.result import Result
+from train.run_folder import RunFolder
+
+_POLL_SECONDS = 0.1
+_PRINTED_STEPS = 10  # For a short run. A long one prints every `_LONGEST_SILENCE` steps.
+_LONGEST_SILENCE = 100
+_FORMATS = {
+    "reward": "reward {:.3f}",
+    "loss": "loss {:.4f}",
+    "grad_norm": "grad norm {:.2f}",
+    "tokens_per_s": "{:,.0f} tokens/s",
+    "tflops_per_gpu": "{:.3g} TFLOP/s",
+    "mfu": "MFU {:.1%}",
+    "memory_gib": "{:.1f} GiB",
+    "val_loss": "validation loss {:.4f}",
+}
+
+
+def describe(record: dict[str, Any]) -> str:
+    shown = (
+        form.format(float(record[name])) for name, form in _FORMATS.items() if record.get(name) is not None
+    )
+    return "  ".join(shown)
+
+
+class _Tail:
+    """The complete lines that were added to a file since the last look."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._position = self._size()
+
+    def _size(self) -> int:
+        return self._path.stat().st_size if self._path.exists() else 0
+
+    def new_lines(self) -> Iterator[str]:
+        self._position = min(self._position, self._size())
+        if self._position < self._size():
+            with open(self._path, "rb") as file:
+                file.seek(self._position)
+                *lines, _ = file.read().split(b"\n")
+            self._position += sum(len(line) + 1 for line in lines)
+            yield from (line.decode() for line in lines)
+
+
+def follow(job: Job, folder: RunFolder, console: Console, until: Callable[[], bool]) -> None:
+    steps = job.config.steps
+    every = min(max(steps // _PRINTED_STEPS, 1), _LONGEST_SILENCE)
+    metrics, notices = _Tail(folder.metrics), _Tail(folder.notices)
+    columns = (TextColumn("{task.description}"), BarColumn(), MofNCompleteColumn(), TimeRemainingColumn())
+    with Progress(*columns, console=console, refresh_per_second=4) as bar:
+        task = bar.add_task("starting", total=steps)
+        finished = False
+        while not finished:
+            time.sleep(_POLL_SECONDS)
+            finished = until()
+            for line in notices.new_lines():
+                console.print(Text(line), soft_wrap=True)
+            for record in map(json.loads, metrics.new_lines()):
+                step = record["step"]
+                bar.update(task, completed=step, description=f"loss {float(record['loss']):.4f}")
+                if step in (1, steps) or step % every == 0 or "val_loss" in record:
+                    console.print(f"step {step:>{len(str(steps))}}  {describe(record)}", soft_wrap=True)
+
+
+def show_result(result: Result, console: Console) -> None:
+    if result.error:
+        Console(stderr=True).print(Text(result.error), soft_wrap=True)
+    labels = f" ({', '.join(result.labels)})" if result.labels else ""
+    console.print(Text(f"{result.status} at step {result.step}{labels}: {result.folder}"), soft_wrap=True)

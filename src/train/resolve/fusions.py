@@ -1,0 +1,36 @@
+"""Choose Transformer Engine or the portable modules, and switch on every fusion that applies."""
+
+from train.resolve.draft import Draft
+
+
+def derive_fusions(draft: Draft) -> None:
+    m = draft.megatron
+    lacks_engine = draft["hw.local"] and draft.machine and not draft.machine.has_transformer_engine
+    if not draft.on_gpu:
+        draft.derive("transformer_impl", "local", "Transformer Engine needs a GPU")
+        draft.derive("gradient_reduce_div_fusion", False, "gloo cannot scale while it sums")
+    elif lacks_engine:
+        draft.derive("transformer_impl", "local", "Transformer Engine is not installed")
+        draft.notes.append(
+            "Transformer Engine is not installed, so the layers are plain PyTorch, and slower."
+        )
+    if m.transformer_impl == "local":
+        draft.derive("moe_grouped_gemm", False, "it needs Transformer Engine")
+        return
+
+    fusions = {
+        "gradient_accumulation_fusion": not m.use_megatron_fsdp,
+        "apply_rope_fusion": not m.multi_latent_attention or m.rope_type == "yarn",
+        "bias_activation_fusion": m.activation_func == "silu" and not m.use_te_activation_func,
+        "bias_dropout_fusion": True,
+        "cross_entropy_loss_fusion": not m.deterministic_mode,
+        "moe_permute_fusion": bool(m.num_moe_experts),
+        "moe_router_fusion": bool(m.num_moe_experts) and not m.deterministic_mode,
+        "use_fused_weighted_squared_relu": bool(m.num_moe_experts) and m.activation_func == "squared_relu",
+    }
+    for name, applies in fusions.items():
+        draft.derive(name, applies, "a fusion that applies")
+    if m.cross_entropy_loss_fusion:
+        draft.derive("cross_entropy_fusion_impl", "te", "the fastest that Megatron has")
+    if m.bf16 and draft["hw.capability"] and draft["hw.capability"] >= 9:
+        draft.derive("attention_backend", "fused", "cuDNN attention is the fastest from Hopper on")

@@ -1,0 +1,248 @@
+"""Choose which of our kernels a job uses, and say why each of the others does not apply."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+from train.config.keys import spell
+from train.config.megatron_fields import Fields
+from train.job import Job
+from train.resolve.draft import Draft
+
+Reasons = Iterator[str]
+_ROW_BYTES = 16  # Hopper's copy engine moves rows of whole 16-byte units.
+
+
+@dataclass(frozen=True)
+class _Facts:
+    m: Fields
+    get: Callable[[str], object]  # one of our own keys
+
+    @property
+    def on_gpu(self) -> bool:
+        return self.get("hw.capability") is not None
+
+    def set_among(self, *names: str) -> Reasons:
+        """Each of these fields needs Megatron's own code where it is set."""
+        for name in names:
+            if value := getattr(self.m, name):
+                yield f"{name}={spell(value)} needs Megatron's own code"
+
+
+def _weights_are_plain(job: _Facts) -> Reasons:
+    """Kernels that read a weight themselves need it whole, and its gradient buffer at hand."""
+    yield from job.set_among("use_megatron_fsdp", "fp16", "batch_invariant_mode")
+    if job.m.gtp_weight_remat_size > 1 or job.m.expert_gtp_weight_remat_size > 1:
+        yield "GTP shards the weights"
+
+
+def _replaces_linear_layers(job: _Facts) -> Reasons:
+    m = job.m
+    yield from _weights_are_plain(job)
+    if m.fp8 or m.fp4:
+        if job.get("precision.emulate"):
+            yield "the precision is emulated"
+        elif m.fp4 or m.fp8_recipe != "tensorwise":
+            yield "its FP8 is that of precision=fp8_cs"
+    yield from job.set_among(
+        "add_bias_linear",
+        "activation_func_clamp_value",
+        "activation_func_tanh_clamp_scale",
+        "activation_func_fp8_input_store",
+        "glu_linear_offset",
+        "use_te_activation_func",
+        "use_transformer_engine_op_fuser",
+        "delay_wgrad_compute",
+        "cpu_offloading",
+        "fine_grained_activation_offloading",
+        "fp8_recipe_attrs",
+        "quant_recipe",
+    )
+
+
+def _is_swiglu(m: Fields) -> bool:
+    return m.activation_func == "silu" and m.gated_linear_unit
+
+
+def _experts(job: _Facts) -> Reasons:
+    m = job.m
+    if not m.num_moe_experts:
+        yield "the model has no experts"
+        return
+    if job.on_gpu and not (m.bf16 and str(job.get("hw.capability")).startswith("9")):
+        yield "its tiles are made for Hopper, in BF16 or FP8"
+    if m.moe_token_dispatcher_type == "flex":
+        yield "it works behind dispatch=alltoall or allgather"
+    if not (_is_swiglu(m) or (m.activation_func == "squared_relu" and not m.gated_linear_unit)):
+        yield "the activation is neither SwiGLU nor squared ReLU"
+    inner = (m.moe_ffn_hidden_size or m.ffn_hidden_size or 0) // max(m.expert_tensor_parallel_size or 1, 1)
+    if job.on_gpu and (inner % _ROW_BYTES or (m.moe_latent_size or m.hidden_size or 0) % _ROW_BYTES):
+        yield f"an expert's widths are not multiples of {_ROW_BYTES}"
+    if m.fp8 and m.recompute_granularity == "selective" and "moe_act" in (m.recompute_modules or ()):
+        yield "in FP8 it keeps the activation that recompute_modules=[moe_act] would drop"
+    yield from _replaces_linear_layers(job)
+    yield from job.set_among(
+        "moe_mlp_glu_interleave_size",
+        "moe_use_grouped_tensor",
+        "moe_single_grouped_weight",
+        "moe_pad_expert_input_to_capacity",
+        "moe_apply_probs_on_input",
+        "moe_paged_stash",
+        "moe_megakernel_backend",
+        "moe_virtual_expert_load_balance",
+        "moe_ep_invariant_combine",
+        "moe_training_matches_inference",
+        "moe_shortcut_connection",
+        "overlap_moe_expert_parallel_comm",
+        "overlap_dispatch_backward_with_experts_wgrad",
+    )
+
+
+def _mlp(job: _Facts) -> Reasons:
+    if not _is_swiglu(job.m):
+        yield "the activation is not SwiGLU"
+    yield from _replaces_linear_layers(job)
+    yield from job.set_among(
+        "tp_comm_overlap",
+        "symmetric_ar_type",
+        "use_grouped_gemm_for_dense_mlp",
+        "use_grouped_gemm_for_shared_expert",
+        "moe_shared_expert_glu_interleave_size",
+    )
+
+
+def _head(job: _Facts) -> Reasons:
+    yield from _weights_are_plain(job)
+    yield from job.set_among(
+        "fp8_output_proj",
+        "use_mup",
+        "mtp_kl_loss_weight",
+        "mtp_loss_early_backward",
+        "defer_embedding_wgrad_compute",
+        "overlap_moe_expert_parallel_comm",
+        "reuse_grad_buf_for_mxfp8_param_ag",
+        "loss_scale",
+        "moe_expert_rank_capacity_factor",
+    )
+
+
+def _fp8_head(job: _Facts) -> Reasons:
+    yield from _head(job)
+    if not job.m.fp8 or job.get("precision.emulate"):
+        yield "it needs a native FP8 precision"
+    if not str(job.get("hw.capability")).startswith("9"):
+        yield "its tiles are made for Hopper"
+    share = int(str(job.get("model.make_vocab_size_divisible_by"))) / job.m.tensor_model_parallel_size
+    if share % _ROW_BYTES:
+        yield f"model.make_vocab_size_divisible_by must be a multiple of {_ROW_BYTES} x parallel.tp"
+
+
+def _adam(job: _Facts) -> Reasons:
+    m = job.m
+    if m.optimizer != "adam" or not m.decoupled_weight_decay:
+        yield "the optimizer is not AdamW"
+    if not m.use_distributed_optimizer:
+        yield "it is part of the distributed optimizer"
+    yield from _weights_are_plain(job)
+    yield from job.set_among(
+        "use_precision_aware_optimizer",
+        "use_layer_wise_distributed_optimizer",
+        "optimizer_cpu_offload",
+        "optimizer_cuda_graph",
+        "embedding_min_norm",
+        "reuse_grad_buf_for_mxfp8_param_ag",
+    )
+
+
+def _qk_norm_rope(job: _Facts) -> Reasons:
+    """Megatron has this kernel, but leaves it off and fails wherever it does not fit."""
+    m = job.m
+    rotary = job.get("model.position_embedding_type") == "rope"
+    if m.multi_latent_attention or not (m.qk_layernorm and rotary and m.normalization == "RMSNorm"):
+        yield "the attention has no RMSNorm on queries and keys before RoPE"
+    if m.transformer_impl != "transformer_engine":
+        yield "it needs Transformer Engine"
+    if (m.num_query_groups or m.num_attention_heads or 0) < m.tensor_model_parallel_size:
+        yield "a query group is split between ranks"
+    channels = m.kv_channels or 0
+    if channels & (channels - 1):
+        yield "kv_channels is not a power of two"
+    if job.get("action") == "grpo":
+        yield "it cannot generate text"
+    yield from job.set_among(
+        "qk_l2_norm",
+        "rotary_interleaved",
+        "no_rope_freq",
+        "attention_output_gate",
+        "flash_decode",
+        "test_mode",
+    )
+
+
+def _no_compile(job: _Facts) -> Reasons:
+    """With SwiGLU, no bias and no dropout, all that Megatron compiles is a sum and a token count."""
+    m = job.m
+    if not _is_swiglu(m) or job.get("model.hybrid_layer_pattern") or m.moe_token_dispatcher_type == "flex":
+        yield "torch.compile fuses part of this model's layers"
+    if m.cross_entropy_loss_fusion and m.cross_entropy_fusion_impl == "native":
+        yield "cross_entropy_fusion_impl=native is compiled"
+    yield from job.set_among(
+        "add_bias_linear",
+        "hidden_dropout",
+        "attention_output_gate",
+        "activation_func_tanh_clamp_scale",
+        "enable_mhc_connections",
+    )
+
+
+_KERNELS = {
+    "experts": _experts,
+    "head": _head,
+    "fp8_head": _fp8_head,
+    "mlp": _mlp,
+    "adam": _adam,
+    "qk_norm_rope": _qk_norm_rope,
+    "no_compile": _no_compile,
+}
+NAMES = tuple(_KERNELS)
+
+
+def obstacle(job: Job, name: str) -> str | None:
+    """Why a kernel does not apply to the job, if it does not."""
+    return next(_KERNELS[name](_Facts(job.megatron, job.values.get)), None)
+
+
+def moe_stays_on_device(m: Fields, kernels: list[str] | None) -> bool:
+    """Whether dropless MoE layers run without a read by the host, so that a graph can hold them whole."""
+    alone = (
+        m.expert_model_parallel_size == 1
+        and (m.expert_tensor_parallel_size or m.tensor_model_parallel_size) == 1
+    )
+    return "experts" in (kernels or ()) and alone and not m.moe_router_padding_for_quantization
+
+
+def _measured_here(draft: Draft) -> bool:
+    m = draft.megatron
+    hopper = str(draft["hw.capability"]).startswith("9") and m.transformer_impl == "transformer_engine"
+    return hopper and not (m.use_transformer_engine_op_fuser or m.moe_use_grouped_tensor)
+
+
+def derive_kernels(draft: Draft) -> None:
+    fp8_head = "kernels.fp8_head" in draft.settings and draft["kernels.fp8_head"]
+    asked = bool(draft["kernels.use"] or fp8_head)
+    draft.fill("kernels.fused", asked or _measured_here(draft), "ours are the default on Hopper")
+    if not draft["kernels.fused"]:
+        draft.fill("kernels.use", [], "kernels=stock")
+        return
+    if draft["kernels.use"] is None:
+        facts = _Facts(draft.megatron, draft.__getitem__)
+        reasons = {name: next(_KERNELS[name](facts), None) for name in NAMES if name != "fp8_head"}
+        draft.fill(
+            "kernels.use", [name for name, reason in reasons.items() if not reason], "those that apply"
+        )
+        draft.notes += [f"Kernel {name} is not used: {reason}." for name, reason in reasons.items() if reason]
+    if fp8_head and "fp8_head" not in draft["kernels.use"]:
+        draft.rewrite("kernels.use", [*draft["kernels.use"], "fp8_head"], "kernels.fp8_head")
+    if "qk_norm_rope" in draft["kernels.use"]:
+        draft.derive("fused_single_qkv_rope", True, "kernel qk_norm_rope")
+    if "no_compile" in draft["kernels.use"]:
+        draft.derive("env.TORCHDYNAMO_DISABLE", "1", "kernel no_compile")

@@ -1,0 +1,98 @@
+"""Derive the GPU count, the batch and the pipeline from the parallel sizes."""
+
+import math
+from itertools import accumulate, groupby, pairwise
+
+from train.resolve.draft import Draft
+
+_SMALLEST_MICRO_BATCH_TOKENS = 512  # Below this, the cost of a pass is its overhead.
+_OTHER_SPLITS = (
+    "pipeline_model_parallel_layout",
+    "num_layers_in_first_pipeline_stage",
+    "num_layers_in_last_pipeline_stage",
+    "account_for_embedding_in_pipeline_split",
+    "account_for_loss_in_pipeline_split",
+)
+
+
+def smallest_world(draft: Draft) -> int:
+    """The fewest ranks that hold one copy of the model."""
+    tp, pp, cp, ep, gtp = (draft[f"parallel.{name}"] for name in ("tp", "pp", "cp", "ep", "gtp"))
+    return pp * math.lcm(tp * cp * gtp, ep * (draft["parallel.etp"] or 1))
+
+
+def derive_layout(draft: Draft) -> None:
+    m, tp = draft.megatron, draft["parallel.tp"]
+    if m.num_moe_experts:
+        etp = 1 if draft["parallel.ep"] > 1 else tp
+        draft.fill("parallel.etp", etp, "experts are split by EP where there is any, and else by TP")
+    if m.tensor_parallel_num_weight_shards:
+        draft.derive(
+            "parallel.gtp", max(m.tensor_parallel_num_weight_shards // tp, 1), "weight shards over TP"
+        )
+    elif draft["parallel.gtp"] > 1:
+        draft.derive("tensor_parallel_num_weight_shards", tp * draft["parallel.gtp"], "TP times GTP")
+    draft.derive("sequence_parallel", tp > 1, "it goes with tensor parallelism")
+    needed, node = smallest_world(draft), draft["hw.gpus_per_node"]
+    gpus = max(node // needed, 1) * needed if draft["hw.local"] else math.lcm(needed, node)
+    draft.fill("gpus", gpus, "a node, or what the layout needs")
+
+
+def derive_batch(draft: Draft) -> None:
+    replicas = max(draft["gpus"] // (draft["parallel.tp"] * draft["parallel.pp"] * draft["parallel.cp"]), 1)
+    smallest = replicas * draft["parallel.pp"] * (draft["micro_batch_size"] or 1)
+    rounded = math.ceil(draft["global_batch_size"] / smallest) * smallest
+    draft.derive("global_batch_size", rounded, "rounded up to fill every rank")
+    wanted = max(_SMALLEST_MICRO_BATCH_TOKENS // draft["seq_length"], 1)
+    available = max(draft["global_batch_size"] // smallest, 1)
+    size = max(size for size in range(1, wanted + 1) if available % size == 0)
+    draft.fill("micro_batch_size", size, f"up to {_SMALLEST_MICRO_BATCH_TOKENS} tokens, or one sequence")
+
+
+def _balance(layers: int, stages: int, before: int, after: int) -> list[int]:
+    """Layers for each stage, where the ends already carry work worth `before` and `after` layers."""
+    load = [0] * stages
+    load[0] += before
+    load[-1] += after
+    counts = [0] * stages
+    for _ in range(layers):
+        lightest = min(range(stages), key=lambda stage: load[stage] + counts[stage])
+        counts[lightest] += 1
+    return counts
+
+
+def _abbreviate(stages: list[str]) -> str:
+    runs = [(stage, len(list(run))) for stage, run in groupby(stages[:-1])]
+    return "".join(f"({stage}|)*{n}" if n > 1 else f"{stage}|" for stage, n in runs) + stages[-1]
+
+
+def derive_pipeline(draft: Draft) -> None:
+    if draft["parallel.vpp"] == 1:
+        draft.rewrite("parallel.vpp", None, "Megatron spells one virtual stage as null")
+    m, pattern = draft.megatron, draft["model.hybrid_layer_pattern"]
+    stages = draft["parallel.pp"] * (draft["parallel.vpp"] or 1)
+    if draft["parallel.pp"] == 1 or any(draft[key] for key in _OTHER_SPLITS) or "|" in (pattern or ""):
+        return
+    mtp, even = m.mtp_num_layers or 0, m.num_layers % stages == 0
+    ends = (0, 0) if even else (1, 1 + mtp)
+    counts = _balance(m.num_layers, stages, *ends)
+    if pattern:
+        cuts = pairwise(accumulate(counts, initial=0))
+        split = "|".join(pattern[start:end] for start, end in cuts) + pattern[m.num_layers :]
+        draft.rewrite("model.hybrid_layer_pattern", split, f"cut into {stages} stages")
+    elif not even:
+        parts = [f"t*{count}" if count > 1 else "t" * count for count in counts]
+        parts[0], parts[-1] = f"E{parts[0]}", f"{parts[-1]}{'m' * mtp}L"
+        draft.derive("pipeline_model_parallel_layout", _abbreviate(parts), f"balanced over {stages} stages")
+
+
+def derive_overlap(draft: Draft) -> None:
+    m = draft.megatron
+    replicated = draft["gpus"] > draft["parallel.tp"] * draft["parallel.pp"]
+    draft.derive("overlap_grad_reduce", replicated, "there are data-parallel ranks")
+    gathers = m.overlap_grad_reduce and m.use_distributed_optimizer
+    draft.derive("overlap_param_gather", gathers, "it goes with overlapped gradient reduction")
+    interleaved = draft["parallel.pp"] > 1 and bool(draft["parallel.vpp"])
+    draft.derive("overlap_p2p_comm", interleaved, "there are virtual stages")
+    draft.derive("batch_p2p_comm", not m.overlap_p2p_comm, "overlapped sends cannot be batched")
+    draft.derive("align_param_gather", interleaved and m.overlap_param_gather, "there are virtual stages")

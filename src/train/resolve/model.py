@@ -1,0 +1,44 @@
+"""Derive the parts of an architecture that follow from its depth and widths."""
+
+from itertools import cycle, islice
+
+from train.resolve.draft import Draft
+
+
+def derive_depth(draft: Draft) -> None:
+    if not draft["model.mtp_num_layers"]:
+        draft.rewrite("model.mtp_num_layers", None, "Megatron spells no MTP as null")
+    if draft["model.hybrid_layer_pattern"]:
+        _derive_hybrid_depth(draft)
+    draft.fill("model.num_layers", 1, "the model states no depth")
+    if draft["model.num_moe_experts"]:
+        depth = draft["model.num_layers"]
+        dense = min(draft["model.first_dense_layers"], depth - 1)
+        frequency = [0] * dense + [1] * (depth - dense) if dense else 1
+        draft.fill("model.moe_layer_freq", frequency, f"experts follow {dense} dense layers")
+
+
+def _derive_hybrid_depth(draft: Draft) -> None:
+    """Of a pattern and a depth that disagree, the one set with more force wins."""
+    main, _, prediction = draft["model.hybrid_layer_pattern"].partition("/")
+    letters, depth = main.replace("|", ""), draft["model.num_layers"]
+    if depth not in (None, len(letters)) and draft.tier("num_layers") > draft.tier(
+        "model.hybrid_layer_pattern"
+    ):
+        main = letters = "".join(islice(cycle(letters), depth))
+    if draft["model.mtp_num_layers"] and draft["model.mtp_hybrid_override_pattern"] and not prediction:
+        prediction = "/".join([draft["model.mtp_hybrid_override_pattern"]] * draft["model.mtp_num_layers"])
+    pattern = f"{main}/{prediction}" if prediction else main
+    draft.rewrite("model.hybrid_layer_pattern", pattern, "the pattern at this depth, with its MTP layers")
+    draft.fill("model.num_layers", max(len(letters), 1), "one for each letter of the pattern")
+    draft.derive("is_hybrid_model", True, "the model has a layer pattern")
+
+
+def derive_widths(draft: Draft) -> None:
+    hidden, heads = draft["model.hidden_size"], draft["model.num_attention_heads"]
+    draft.fill("model.ffn_hidden_size", 4 * hidden, "four times the hidden size")
+    draft.fill("model.num_query_groups", heads, "one for each head")
+    draft.fill("model.kv_channels", max(hidden // heads, 1), "the hidden size over the heads")
+    draft.fill("model.max_position_embeddings", draft["seq_length"], "the sequence length")
+    if draft["model.num_moe_experts"]:
+        draft.fill("model.moe_ffn_hidden_size", draft["model.ffn_hidden_size"], "as wide as the dense MLP")
