@@ -6,6 +6,10 @@ import typing
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal, Union
 
+Count = Annotated[int, 1]
+Natural = Annotated[int, 0]
+Amount = Annotated[float, 0]
+
 _WORDS = {
     "bool": "true or false",
     "int": "a whole number",

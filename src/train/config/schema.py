@@ -2,13 +2,11 @@
 
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Any, Literal
 
+from train.config.kinds import Amount, Count, Natural
 from train.config.origins import Settings
-
-Count = Annotated[int, 1]
-Natural = Annotated[int, 0]
-Amount = Annotated[float, 0]
+from train.data.settings import Data
 
 
 @dataclass(frozen=True)
@@ -142,16 +140,6 @@ class Kernels:
 class Proxy:
     kind: Literal["none", "tiny", "gpu", "node"]
     sizes: dict[str, Any]
-
-
-@dataclass(frozen=True)
-class Data:
-    mock: bool
-    paths: list[str | float]
-    split: str
-    tokenizer: str | None
-    cache_dir: str | None
-    workers: Natural | None
 
 
 @dataclass(frozen=True)
