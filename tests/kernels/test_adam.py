@@ -1,5 +1,5 @@
 import torch
-from backends import device, error, wide  # noqa: F401
+from closeness import error, wide
 
 from train_kernels.adam import Shard, Step, adamw, copy_to_fp8
 

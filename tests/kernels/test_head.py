@@ -1,7 +1,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from backends import device, error, wide  # noqa: F401
+from closeness import error, wide
 
 from train_kernels import cross_entropy
 from train_kernels.head import HeadOptions, head_loss

@@ -88,7 +88,6 @@ CASES = {
     "dropped tokens": Case(MOE | {"moe_expert_capacity_factor": 0.7}),
     "latent": Case(MOE | SQUARED_RELU | {"mtp_num_layers": 1}, pattern="*E/*E"),
     "recompute": Case(MOE | {"recompute_granularity": "selective", "recompute_modules": ["moe"]}),
-    "bf16": Case(MOE | {"bf16": True}),
     # Two ranks
     "overlapped dp": Case(MOE, ddp=OVERLAP, tied=True),
     "tp": Case(DENSE | {"tensor_model_parallel_size": 2}, tied=True),

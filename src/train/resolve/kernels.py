@@ -227,7 +227,7 @@ def _measured_here(draft: Draft) -> bool:
 
 
 def derive_kernels(draft: Draft) -> None:
-    fp8_head = "kernels.fp8_head" in draft.settings and draft["kernels.fp8_head"]
+    fp8_head = draft["kernels.fp8_head"]
     asked = bool(draft["kernels.use"] or fp8_head)
     draft.fill("kernels.fused", asked or _measured_here(draft), "ours are the default on Hopper")
     if not draft["kernels.fused"]:

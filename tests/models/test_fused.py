@@ -1,0 +1,67 @@
+"""With our kernels, a model gets the gradients, the updates and the checkpoints that it gets from Megatron."""
+
+import functools
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ONE_RANK = ("dense", "unpromised", "moe", "deepseek", "dropped tokens", "latent", "recompute")
+TWO_RANKS = ("overlapped dp", "tp", "ep", "one expert each", "allgather", "etp", "tp and ep", "cp", "pp")
+ON_GPU = (
+    "dense",
+    "moe",
+    "deepseek",
+    "latent",
+    "graph",
+    "fp8 copies",
+    "fp8 parameters",
+    "fp8 head",
+    "fp8 graph",
+)
+
+
+@functools.cache
+def distances(ranks, cases, gpu=False):
+    launcher = [
+        "-m",
+        "torch.distributed.run",
+        "--standalone",
+        "--local-addr=127.0.0.1",
+        f"--nproc-per-node={ranks}",
+    ]
+    done = subprocess.run(
+        [sys.executable, *launcher, Path(__file__).with_name("fused_training.py"), *cases],
+        env=os.environ | {"OMP_NUM_THREADS": "1"} | ({} if gpu else {"CUDA_VISIBLE_DEVICES": ""}),
+        capture_output=True,
+        text=True,
+        timeout=600,
+    )
+    assert done.returncode == 0, done.stderr
+    lines = (json.loads(line) for line in done.stdout.splitlines() if line.startswith('{"case"'))
+    return {line.pop("case"): line for line in lines}
+
+
+@pytest.mark.parametrize("case", ONE_RANK + TWO_RANKS)
+def test_training_equals_stock_on_cpu_ranks(case):
+    found = (distances(1, ONE_RANK) if case in ONE_RANK else distances(2, TWO_RANKS))[case]
+    assert "error" not in found, found["error"]
+    assert max(found.values()) < 5e-6
+    assert found["grads"] > 0, "both sides ran the same code"
+
+
+def test_checkpoints_load_under_stock_and_back():
+    assert distances(2, TWO_RANKS)["ep"]["checkpoint"] == 0
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("case", ON_GPU)
+def test_training_is_within_rounding_of_stock_on_a_gpu(case):
+    found = distances(1, ON_GPU, gpu=True)[case]
+    assert "error" not in found, found["error"]
+    assert found["losses"] < 2e-3
+    assert found["grads"] < (0.35 if "fp8" in case else 0.1)
+    assert found.get("checkpoint", 0) < 1e-2

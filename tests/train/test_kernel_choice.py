@@ -1,0 +1,68 @@
+import pytest
+
+import train
+
+MOE = ("model=qwen3_30b_a3b", "hw=h100", "gpus=8", "recipe=none")
+
+
+def plan(*overrides):
+    return train.plan(train.compose(*overrides))
+
+
+def used(planned):
+    return set(planned.job.config.kernels.use)
+
+
+def test_on_hopper_all_but_the_fp8_head_are_the_default():
+    planned = plan(*MOE, "precision=fp8_cs")
+    assert used(planned) == {"experts", "head", "mlp", "adam", "qk_norm_rope", "no_compile"}
+    assert planned.to_dict()["megatron"]["fused_single_qkv_rope"]
+    assert planned.to_dict()["env"]["TORCHDYNAMO_DISABLE"] == "1"
+
+
+@pytest.mark.parametrize(
+    "override",
+    ["kernels=stock", "hw=b200", "hw=a100", "hw=cpu", "++megatron.use_transformer_engine_op_fuser=true"],
+)
+def test_stock_changes_nothing_and_is_the_default_where_ours_were_not_measured(override):
+    planned = plan(*[given for given in MOE if not (given[:3] == override[:3] == "hw=")], override)
+    assert not used(planned)
+    assert not planned.to_dict()["megatron"]["fused_single_qkv_rope"]
+    assert "TORCHDYNAMO_DISABLE" not in planned.to_dict()["env"]
+
+
+@pytest.mark.parametrize(
+    ("override", "kernel", "reason"),
+    [
+        ("dispatch=deepep", "experts", "dispatch=alltoall"),
+        ("precision=fp8_sc", "experts", "precision=fp8_cs"),
+        ("++megatron.moe_mlp_glu_interleave_size=32", "experts", "moe_mlp_glu_interleave_size=32"),
+        ("model.moe_ffn_hidden_size=760", "experts", "multiples of 16"),
+        ("parallel=fsdp", "head", "use_megatron_fsdp"),
+        ("++megatron.tp_comm_overlap=true", "mlp", "tp_comm_overlap"),
+        ("++megatron.optimizer_cpu_offload=true", "adam", "optimizer_cpu_offload"),
+        ("parallel.tp=8", "qk_norm_rope", "query group"),
+        ("model.hidden_dropout=0.1", "no_compile", "hidden_dropout"),
+    ],
+)
+def test_the_plan_says_why_a_kernel_is_not_used(override, kernel, reason):
+    planned = plan(*MOE, override)
+    assert kernel not in used(planned)
+    assert any(f"Kernel {kernel} " in note and reason in note for note in planned.job.notes)
+
+
+@pytest.mark.parametrize(
+    "overrides",
+    [
+        ["kernels.use=[experts]", "precision=fp8_sc"],
+        ["kernels.use=[typo]"],
+        ["kernels.fp8_head=true"],
+        ["kernels.fp8_head=true", "precision=fp8_cs", "kernels=stock"],
+    ],
+)
+def test_a_kernel_asked_for_by_name_applies_or_is_refused(overrides):
+    assert any("kernels.use" in problem.keys for problem in plan(*MOE, *overrides).problems)
+
+
+def test_the_fp8_head_is_an_opt_in():
+    assert "fp8_head" in used(plan(*MOE, "precision=fp8_cs", "kernels.fp8_head=true"))
