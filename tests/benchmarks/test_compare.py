@@ -1,5 +1,6 @@
 import importlib.util
 import sys
+from itertools import pairwise
 from pathlib import Path
 
 import pytest
@@ -27,7 +28,7 @@ def test_both_sides_train_the_same_model_on_the_same_batch(run):
     assert plan["ok"], plan["problems"]
     assert plan["megatron"]["grad_reduce_in_fp32"]
     flags = compare.parse_run(f"{run.workload}/stock/bf16").arguments
-    stock = {flag[2:].replace("-", "_"): value for flag, value in zip(flags, flags[1:], strict=False)}
+    stock = {flag[2:].replace("-", "_"): value for flag, value in pairwise(flags)}
     ours = plan["megatron"] | plan
     for size in stock.keys() & SIZES.split():
         assert ours[FIELDS.get(size, size)] == int(stock[size]), size

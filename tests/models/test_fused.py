@@ -1,4 +1,4 @@
-"""With our kernels, a model gets the gradients, the updates and the checkpoints that it gets from Megatron."""
+"""Our kernels give a model the gradients, updates and checkpoints that Megatron gives it."""
 
 import functools
 import json

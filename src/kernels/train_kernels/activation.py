@@ -1,3 +1,4 @@
+# mypy: allow-untyped-defs, disable-error-code="annotation-unchecked"
 """SwiGLU or squared ReLU, times the router's probability where the rows are an expert's.
 
 The backward pass gives the activation again, so it need not be kept. Each result comes with its

@@ -1,3 +1,4 @@
+# mypy: allow-untyped-defs, disable-error-code="annotation-unchecked"
 """AdamW on many tensors in one launch: it clips the gradient, updates, and writes the model's copy."""
 
 import functools

@@ -1,3 +1,4 @@
+# mypy: allow-untyped-defs, disable-error-code="annotation-unchecked"
 """Cross-entropy and its gradient on a chunk of logits, which may be one rank's share of the vocabulary.
 
 A label outside the share matches no column.

@@ -1,3 +1,4 @@
+# mypy: allow-untyped-defs, disable-error-code="annotation-unchecked"
 """FP8 with current scaling: a tensor's scale comes from its own largest magnitude.
 
 Hopper multiplies FP8 only along contiguous axes, so one pass writes both a matrix and its transpose.

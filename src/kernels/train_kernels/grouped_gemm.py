@@ -1,3 +1,4 @@
+# mypy: allow-untyped-defs, disable-error-code="annotation-unchecked"
 """One launch multiplies every expert's rows by its weight, or adds up every expert's weight gradient.
 
 Both read the token counts on the device. `torch._grouped_mm` does too, but it needs the weights in one

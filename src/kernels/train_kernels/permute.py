@@ -1,3 +1,4 @@
+# mypy: allow-untyped-defs, disable-error-code="annotation-unchecked"
 """Copy tokens to their experts' rows, and sum the rows back. Each is the other's gradient."""
 
 import torch

@@ -51,7 +51,7 @@ class _Projection:
             self.owners = [(getattr(expert, name), "weight") for expert in experts.local_experts]
         else:
             self.owners = [(getattr(experts, name), f"weight{index}") for index in range(count)]
-        self.copies: tuple[Tensor, ...] = ()
+        self.copies: fp8.Quantized | None = None
 
     def weights(self) -> list[Tensor]:
         return [getattr(module, name) for module, name in self.owners]
@@ -64,20 +64,20 @@ class _Projection:
 
         # Megatron raises this flag before each step, on every module that has it.
         module, skip = self.owners[0][0], upstream.graph_skips_quantizing()
-        if not self.copies:
-            self._allocate(weights)
+        if self.copies is None:
+            self.copies = _allocate_copies(weights)
+            self.stacks = Fp8Weights(*(Stack.of(copy.unbind()) for copy in self.copies))
             skip, module.is_first_microbatch = None, True
         if module.is_first_microbatch or skip is not None:
-            data, transposed, scales = self.copies
-            fp8.quantize_weights(data, transposed, scales, Stack.of(weights), skip)
+            fp8.quantize_weights(*self.copies, Stack.of(weights), skip)
             module.is_first_microbatch = False
         return self.stacks
 
-    def _allocate(self, weights: list[Tensor]) -> None:
-        first, (height, width) = weights[0], weights[0].shape
-        self.copies = (
-            first.new_empty(len(weights), height, width, dtype=torch.float8_e4m3fn),
-            first.new_empty(len(weights), width, height, dtype=torch.float8_e4m3fn),
-            first.new_empty(len(weights), 1, dtype=torch.float32),
-        )
-        self.stacks = Fp8Weights(*(Stack.of(copy.unbind()) for copy in self.copies))
+
+def _allocate_copies(weights: list[Tensor]) -> fp8.Quantized:
+    first, (height, width) = weights[0], weights[0].shape
+    return fp8.Quantized(
+        first.new_empty(len(weights), height, width, dtype=torch.float8_e4m3fn),
+        first.new_empty(len(weights), width, height, dtype=torch.float8_e4m3fn),
+        first.new_empty(len(weights), 1, dtype=torch.float32),
+    )
