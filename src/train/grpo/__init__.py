@@ -1,0 +1,1 @@
+"""Reinforcement learning with GRPO: a task for the training loop, and the ranks that generate for it."""

@@ -1,0 +1,5 @@
+"""What a GRPO run needs of the config."""
+
+from train.checks.problem import Rule
+
+RULES: tuple[Rule, ...] = ()
