@@ -36,7 +36,7 @@ def flops_per_token(job: Job) -> int:
     for layer in job.layers + job.prediction_layers * depths:
         for name in layer:
             weights = block(m, name)
-            total += weights.matrices + weights.expert * m.moe_router_topk
+            total += weights.matrices(routed=False) + weights.matrices(routed=True) * m.moe_router_topk
             total += mixing_multiply_adds(m, name, job.seq_length)
     return round(6 * total)
 

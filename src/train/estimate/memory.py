@@ -1,0 +1,215 @@
+"""Each pipeline rank's peak memory.
+
+The peak allocation is what `torch.cuda.max_memory_allocated` reports. The reserves are what the GPU must
+have besides: they are allowances, where the allocation is counted tensor by tensor.
+"""
+
+import functools
+import operator
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from train.estimate import activations, schedule, state
+from train.estimate.activations import Footprint
+from train.estimate.shards import Part, Share
+from train.job import Job
+from train.layers import Stage
+
+GIB = 2**30
+_CUDA_CONTEXT = 0.7 * GIB
+_NCCL_GROUP = 0.25 * GIB
+_FRAGMENTATION = 0.02  # Of what is allocated and freed in each step.
+_FRAGMENTATION_IN_FIXED_SEGMENTS = 0.06
+_GRAPH_OF_A_LAYER = 2**20  # What the driver holds for one layer's captured kernels.
+_USER_BUFFERS = 10  # One for each GEMM whose collective Transformer Engine overlaps.
+
+
+@dataclass(frozen=True)
+class RankMemory:
+    """Sizes are in GiB."""
+
+    rank: int
+    parameters: int
+    in_flight: int  # Micro-batches times virtual stages, at the peak.
+    allocated: dict[str, float]  # weights, gradients, optimizer, activations, logits, workspace
+    reserves: dict[str, float]  # graphs, communication, allocator
+
+    @property
+    def peak_gib(self) -> float:
+        return sum(self.allocated.values())
+
+    @property
+    def needed_gib(self) -> float:
+        return self.peak_gib + sum(self.reserves.values())
+
+
+@dataclass(frozen=True)
+class Memory:
+    ranks: tuple[RankMemory, ...]
+    capacity_gib: float | None
+
+    @property
+    def fullest(self) -> RankMemory:
+        return max(self.ranks, key=lambda rank: rank.needed_gib)
+
+    @property
+    def peak_gib(self) -> float:
+        return max(rank.peak_gib for rank in self.ranks)
+
+    def fits(self, share: float = 1.0) -> bool:
+        return self.capacity_gib is None or self.fullest.needed_gib <= share * self.capacity_gib
+
+
+class _Pass(NamedTuple):
+    """Bytes for one micro-batch on one virtual stage."""
+
+    activations: float
+    logits: float
+    working: float  # The most that is needed besides, at any time of its backward pass.
+    working_logits: float  # The part of that which is logits.
+    layers: int
+
+
+def fully_recomputed(s: Share, layers: int) -> int:
+    """How many of a stage's first layers keep their input alone."""
+    m = s.m
+    if m.recompute_granularity != "full":
+        return 0
+    return min(m.recompute_num_layers or 1, layers) if m.recompute_method == "block" else layers
+
+
+def _in_turn(footprints: list[Footprint]) -> Footprint:
+    """While a block works, those after it hold nothing."""
+    kept = working = 0.0
+    for each in reversed(footprints):
+        working = max(working, each.working - kept)
+        kept += each.kept
+    return Footprint(kept, working, 0)
+
+
+def _layer_footprints(s: Share, stage: Stage, of: Callable[[Part], Footprint]) -> list[Footprint]:
+    m = s.m
+
+    def checkpointed(layers: list[tuple[Part, ...]]) -> Footprint:
+        again = _in_turn([of(part) for layer in layers for part in layer])
+        return Footprint(s.hidden_bytes, again.kept + again.working, 0)
+
+    layers = s.layers(stage)
+    redone, uniform = fully_recomputed(s, len(layers)), m.recompute_method != "block"
+    together = max(m.recompute_num_layers or 1, 1) if uniform else 1
+    footprints = [checkpointed(layers[start : start + together]) for start in range(0, redone, together)]
+    on_host = m.cpu_offloading_num_layers if m.cpu_offloading and m.cpu_offloading_activations else 0
+    footprints += [of(part) for layer in layers[max(redone, on_host) :] for part in layer]
+    if m.recompute_granularity == "full" and uniform:
+        return footprints + [checkpointed([s.prediction()]) for _ in range(stage.mtp)]
+    return footprints + [of(part) for _ in range(stage.mtp) for part in s.prediction()]
+
+
+def _pass(s: Share, stage: Stage, of: Callable[[Part], Footprint]) -> _Pass:
+    footprints = _layer_footprints(s, stage, of)
+    kept, working, _ = _in_turn(footprints)
+    if s.m.overlap_moe_expert_parallel_comm:  # Another micro-batch's forward pass runs a layer ahead.
+        working += sum(each.kept for each in footprints[-2:])
+    layers = len(stage.layers) + stage.mtp
+    if not stage.loss:
+        return _Pass(kept, 0, working + s.hidden_bytes, 0, layers)
+    heads, head = 1 + (s.m.mtp_num_layers or 0), activations.logits(s)
+    kept += (1 + heads) * s.hidden_bytes
+    # The main head's logits are gone before any block's backward pass.
+    return _Pass(kept, heads * head.kept, max(head.working, working - head.kept), head.working, layers)
+
+
+def _graph_reserve(s: Share, passes: list[_Pass], held: tuple[int, ...]) -> float:
+    """Graphs have a pool of their own, and each layer's graph has fixed input and output buffers."""
+    m, job = s.m, s.job
+    if m.cuda_graph_impl == "none":
+        return 0
+    layers = sum(each.layers for each in passes)
+    if m.cuda_graph_impl == "full_iteration":
+        return max(each.working for each in passes) / 2 + _GRAPH_OF_A_LAYER * layers * min(
+            job.num_microbatches, 32
+        )
+    buffers = 2 * s.hidden_bytes
+    permutes = s.dispatcher == "alltoall" and not ("experts" in s.kernels and s.ep * s.etp == 1)
+    if permutes and "moe_preprocess" in m.cuda_graph_modules:
+        buffers += s.sent_rows * (m.moe_latent_size or m.hidden_size) * s.value_bytes
+    graphs = layers * (job.num_microbatches if s.pp > 1 or m.overlap_moe_expert_parallel_comm else 1)
+    layers_in_flight = sum(count * each.layers for count, each in zip(held, passes, strict=True))
+    return buffers * layers_in_flight + _GRAPH_OF_A_LAYER * graphs
+
+
+def _communication_reserve(s: Share) -> float:
+    m, job = s.m, s.job
+    sizes = [s.tp, s.cp, s.pp, job.config.parallel.gtp, job.data_parallel_size]
+    reserve = _NCCL_GROUP * sum(size > 1 for size in [*sizes, s.ep])
+    if m.tp_comm_overlap:
+        reserve += _USER_BUFFERS * s.tokens * m.hidden_size * s.input_bytes(s.quantizes and bool(m.fp8))
+    if m.num_moe_experts and s.dispatcher == "flex":  # Room for a token from each rank that may send one.
+        senders = min(s.ep, 2 * m.moe_router_topk)
+        reserve += senders * s.own_tokens * (m.moe_latent_size or m.hidden_size) * s.value_bytes
+    return reserve
+
+
+def _allocator_reserve(job: Job, recycled: float) -> float:
+    expandable = "expandable_segments:True" in (job.config.env.get("PYTORCH_CUDA_ALLOC_CONF") or "")
+    return _CUDA_CONTEXT + recycled * (_FRAGMENTATION if expandable else _FRAGMENTATION_IN_FIXED_SEGMENTS)
+
+
+def _embedding_gradient(s: Share, parts: Counter[Part]) -> float:
+    """The embedding's backward pass makes a dense gradient, unless it can add to the main one row by row."""
+    tied = s.job.config.model.share_embeddings_and_output_weights and "head" not in s.kernels
+    dense = Part("embedding") in parts and (tied or not s.m.gradient_accumulation_fusion)
+    return dense * s.weights(Part("embedding")).matrices[0].size * s.value_bytes * (1 + tied)
+
+
+def _rank(
+    s: Share, rank: int, of: Callable[[Part], Footprint], state_of: Callable[[Part], state.State]
+) -> RankMemory:
+    parts = s.held_parts(rank)
+    scaled = ([size * count for size in state_of(part)] for part, count in parts.items())
+    weights, gradients, optimizer, updating = map(sum, zip([0.0] * 4, *scaled, strict=True))
+    passes = [_pass(s, stage, of) for stage in s.stages(rank)] or [_Pass(0, 0, 0, 0, 0)]
+    sizes = [each.activations + each.logits for each in passes]
+    held, backward = max(
+        schedule.fullest_moments(s.job, rank, len(passes)),
+        key=lambda moment: sum(map(operator.mul, moment[0], sizes)) + passes[moment[1]].working,
+    )
+    kept = sum(count * each.activations for count, each in zip(held, passes, strict=True))
+    logits = sum(count * each.logits for count, each in zip(held, passes, strict=True))
+    logits += passes[backward].working_logits
+    working = passes[backward].working - passes[backward].working_logits
+    between_passes = max(updating, _embedding_gradient(s, parts))
+    working = max(working, between_passes - kept - logits)
+    allocated = {
+        "weights": weights,
+        "gradients": gradients,
+        "optimizer": optimizer,
+        "activations": kept,
+        "logits": logits,
+        "workspace": working
+        + state.workspace(s, {*parts, *(s.head() for stage in s.stages(rank) if stage.loss)}),
+    }
+    reserves = {
+        "graphs": _graph_reserve(s, passes, held),
+        "communication": _communication_reserve(s) * s.job.on_gpu,
+        "allocator": _allocator_reserve(s.job, kept + logits + working) * s.job.on_gpu,
+    }
+    parameters = sum(s.weights(part).held * count for part, count in parts.items())
+    in_gib = ({name: size / GIB for name, size in each.items()} for each in (allocated, reserves))
+    return RankMemory(rank, parameters, sum(held), *in_gib)
+
+
+def estimate_memory(job: Job) -> Memory:
+    s = Share(job)
+    footprint = functools.cache(functools.partial(activations.footprint, s))
+    state_of = functools.cache(functools.partial(state.of_part, s))
+    return Memory(
+        tuple(_rank(s, rank, footprint, state_of) for rank in range(s.pp)), job.config.hw.memory_gib
+    )
+
+
+def fits(job: Job, share: float = 1.0) -> bool:
+    """Whether the fullest rank, with its reserves, needs at most this share of a GPU's memory."""
+    return estimate_memory(job).fits(share)

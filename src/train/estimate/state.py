@@ -1,0 +1,135 @@
+"""The bytes that a rank holds from step to step: weights, gradients and the optimizer's state."""
+
+from typing import NamedTuple
+
+from train.estimate.shards import Matrix, Part, Share
+
+DTYPE_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2, "uint8": 1}
+_MOMENTS = {"sgd": 1, "lion": 1, "muon": 1, "dist_muon": 1}  # Adam and the others keep two.
+_GEMM_WORKSPACE = 32 * 2**20
+_GROUPED_GEMM_STREAMS = 4
+
+
+class State(NamedTuple):
+    weights: float
+    gradients: float
+    optimizer: float
+    updating: float  # What the optimizer's step needs besides, when no activations are left.
+
+
+def sharding(s: Share, matrix: Matrix | None) -> str:
+    """What data parallelism divides, in the words of Megatron-FSDP."""
+    m = s.m
+    if not m.use_megatron_fsdp:
+        return (
+            "optim" if m.use_distributed_optimizer or m.use_layer_wise_distributed_optimizer else "no_shard"
+        )
+    for_experts = m.expert_data_parallel_sharding_strategy if matrix and matrix.routed else None
+    return str(for_experts or m.data_parallel_sharding_strategy)
+
+
+def gradient_bytes(s: Share) -> int:
+    if s.m.use_megatron_fsdp:
+        return DTYPE_BYTES.get(s.m.megatron_fsdp_main_grads_dtype, s.value_bytes)
+    return 4 if s.m.grad_reduce_in_fp32 else s.value_bytes
+
+
+def held_quantized(s: Share, matrix: Matrix | None) -> bool:
+    return bool(matrix and matrix.quantized and (s.m.fp8_param or s.m.fp4_param))
+
+
+def _both_directions(s: Share) -> float:
+    """A quantized weight is kept along rows and columns, unless one scale covers it and the GPU can turn it."""
+    one_scale = s.job.precision in ("fp8_cs", "fp8_ds")
+    turns = (s.job.config.hw.capability or 0) >= 10 or s.m.use_megatron_fsdp
+    return s.quantized_bytes * (1 if one_scale and turns else 2)
+
+
+def _weight_bytes(s: Share, matrix: Matrix | None) -> float:
+    m = s.m
+    if not (matrix and matrix.quantized):
+        return s.value_bytes
+    if not held_quantized(s, matrix):
+        cached = not (m.disable_parameter_transpose_cache or m.use_megatron_fsdp or matrix.owners > 1)
+        return s.value_bytes + _both_directions(s) * cached
+    # MXFP8 weights are gathered in BF16, through a buffer of their own or through the gradients'.
+    buffered = s.job.precision == "fp8_mx" and not (
+        m.reuse_grad_buf_for_mxfp8_param_ag or m.use_megatron_fsdp
+    )
+    return _both_directions(s) + s.value_bytes * buffered
+
+
+def _optimizer_bytes(s: Share, matrix: Matrix | None) -> tuple[float, float]:
+    """For one parameter of the optimizer's shard: its state, and what the update needs for a moment."""
+    m, quantized = s.m, held_quantized(s, matrix)
+    aware = m.use_precision_aware_optimizer
+    moments = [DTYPE_BYTES.get(name, 4) if aware else 4 for name in (m.exp_avg_dtype, m.exp_avg_sq_dtype)]
+    main = 4 if s.value_bytes == 2 else 0
+    in_kernel = aware and (m.main_params_dtype != "float32" or not m.fp8 or m.fp8_recipe == "delayed")
+    if in_kernel and main and not m.use_megatron_fsdp:
+        remainders = m.store_param_remainders and m.main_params_dtype == "float32" and not quantized
+        main = 2 if remainders else DTYPE_BYTES.get(m.main_params_dtype, 4)
+    updating = 4.0 * (gradient_bytes(s) < 4 and not in_kernel)
+    if not m.exp_avg_dtype == m.exp_avg_sq_dtype == "bfloat16":
+        updating += sum(4 for size in moments if size < 4)
+    if quantized and not ("adam" in s.kernels and s.job.precision == "fp8_cs"):
+        updating += s.value_bytes
+    on_device = 1 - m.optimizer_offload_fraction if m.optimizer_cpu_offload else 1
+    return (main + sum(moments[: _MOMENTS.get(m.optimizer, 2)])) * on_device, updating * on_device
+
+
+def _of_parameters(s: Share, count: int, matrix: Matrix | None) -> State:
+    m, strategy, replicas = s.m, sharding(s, matrix), s.replicas(matrix)
+    for_experts = m.expert_num_distributed_optimizer_instances if matrix and matrix.routed else None
+    inner = max(replicas // max(for_experts or m.num_distributed_optimizer_instances, 1), 1)
+    outer = m.use_megatron_fsdp and m.outer_dp_sharding_strategy == "optim"
+    updated = count / (1 if strategy == "no_shard" else replicas if outer else inner)
+    state, updating = _optimizer_bytes(s, matrix)
+    return State(
+        count * _weight_bytes(s, matrix) / (inner if "params" in strategy else 1),
+        count * gradient_bytes(s) / (inner if "grads" in strategy else 1),
+        updated * state,
+        updated * updating,
+    )
+
+
+def of_part(s: Share, part: Part) -> State:
+    weights = s.weights(part)
+    pieces = [_of_parameters(s, matrix.held, matrix) for matrix in weights.matrices]
+    return State(*map(sum, zip(_of_parameters(s, weights.vectors, None), *pieces, strict=True)))
+
+
+def _whole_for_a_while(s: Share, matrix: Matrix) -> float:
+    """A sharded weight is gathered for its use, and its gradient is whole until it has been scattered."""
+    strategy = sharding(s, matrix) if s.replicas(matrix) > 1 else ""
+    weight = _weight_bytes(s, matrix) * (matrix.owners > 1 or "params" in strategy)
+    return matrix.size * (weight + gradient_bytes(s) * (matrix.owners > 1 or "grads" in strategy))
+
+
+def _has_placeholder(s: Share, matrix: Matrix) -> bool:
+    """Autograd gets a gradient of each weight's shape, even where the real one goes to the main buffer."""
+    if matrix.name == "embedding":
+        return False
+    if matrix.name == "head":
+        return "head" not in s.kernels and not matrix.quantized
+    if matrix.routed:
+        return "experts" not in s.kernels
+    return not (matrix.name == "fc2" and "mlp" in s.kernels and not matrix.quantized)
+
+
+def workspace(s: Share, parts: set[Part]) -> float:
+    """Buffers that the first step allocates and later steps reuse."""
+    matrices = {matrix for part in parts for matrix in s.weights(part).matrices}
+    if s.m.gradient_accumulation_fusion:
+        shapes = {(each.outputs, each.inputs) for each in matrices if _has_placeholder(s, each)}
+        placeholders = sum(outputs * inputs for outputs, inputs in shapes)
+    else:  # Then one weight's real gradient exists at a time.
+        placeholders = max((each.size for each in matrices if each.name != "embedding"), default=0)
+    grouped = any(each.routed for each in matrices) and "experts" not in s.kernels
+    gemms = _GEMM_WORKSPACE * (2 + _GROUPED_GEMM_STREAMS * grouped) * s.job.on_gpu
+
+    whole = {part: sum(_whole_for_a_while(s, each) for each in s.weights(part).matrices) for part in parts}
+    tables = sum(size for part, size in whole.items() if part.name in ("embedding", "head"))
+    layer = {part.name: size for part, size in whole.items() if part.name not in ("embedding", "head")}
+    one_layer = layer.pop("attn", 0) + max(layer.values(), default=0)
+    return placeholders * s.value_bytes + gemms + tables + 2 * one_layer  # The next one is fetched early.

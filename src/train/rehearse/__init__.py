@@ -1,0 +1,1 @@
+"""Run one rank of a large job on one GPU."""

@@ -1,0 +1,1 @@
+"""Search for the fastest layout that is valid and fits."""

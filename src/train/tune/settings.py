@@ -1,0 +1,11 @@
+"""The `tune` keys. Their defaults and meanings are in `conf/tune/`."""
+
+from dataclasses import dataclass
+
+from train.config.kinds import Count
+
+
+@dataclass(frozen=True)
+class Tune:
+    top: Count
+    trials: Count
