@@ -34,7 +34,7 @@ generation:
   max_age: null # steps by which an answer's weights may lag; 1 with GPUs of its own
 
 # What takes the place of pretraining's defaults and of the model file's values.
-defaults:
+presets:
   always:
     optim.lr: 1.0e-6
     optim.schedule: constant

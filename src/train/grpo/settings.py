@@ -47,4 +47,4 @@ class Grpo:
     shuffle_rewards: bool
     loss: Loss
     generation: Generation
-    defaults: dict[str, Any]
+    presets: dict[str, Any]
