@@ -1,0 +1,141 @@
+"""The settings that make a run fast, and the ladder of configs that leads from the given one to its twin."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from train.config import keys
+from train.config.megatron_fields import FIELDS
+from train.config.origins import Tier, put
+from train.config.schema import Config
+from train.errors import ConfigError
+from train.job import Job
+from train.planning import Plan, plan
+from train.resolve.draft import Draft
+
+# Each group goes back to Megatron's defaults as one, and comes before those that it depends on.
+_MEGATRON_KNOBS = """
+    optimizer_cuda_graph
+    moe_paged_stash moe_expert_rank_capacity_factor
+    delay_wgrad_compute overlap_dispatch_backward_with_experts_wgrad
+    overlap_moe_expert_parallel_comm ep_overlap_early_attn_memory_release
+    moe_shared_expert_overlap
+    tp_comm_overlap
+    overlap_p2p_comm overlap_p2p_comm_warmup_flush
+    overlap_param_gather overlap_param_gather_with_optimizer_step align_param_gather
+    overlap_grad_reduce
+    defer_embedding_wgrad_compute
+    nccl_ub fsdp_manual_registration
+    moe_dispatch_fwd_dtype moe_combine_bwd_dtype
+    use_fused_mla_q_uproj use_fused_mla_kv_rope_quant cross_entropy_mxfp8_grad
+    moe_megakernel_backend
+    use_transformer_engine_op_fuser use_grouped_gemm_for_shared_expert use_grouped_gemm_for_dense_mlp
+    moe_use_grouped_tensor
+    moe_token_dispatcher_type moe_flex_dispatcher_backend moe_permute_fusion_into_hybridep
+    mamba_kernel_backend
+    fused_residual_rmsnorm
+    moe_permute_fusion
+    moe_router_fusion moe_router_aux_loss_fusion
+    apply_rope_fusion fused_single_qkv_rope
+    bias_activation_fusion use_fused_weighted_squared_relu
+    bias_dropout_fusion
+    cross_entropy_loss_fusion
+    gradient_accumulation_fusion
+    fp8_dot_product_attention fp8_multi_head_attention
+    fp8_param fp4_param fp8_param_gather fp4_param_gather reuse_grad_buf_for_mxfp8_param_ag
+    use_precision_aware_optimizer main_grads_dtype main_params_dtype exp_avg_dtype exp_avg_sq_dtype
+    fine_grained_activation_offloading offload_modules cpu_offloading cpu_offloading_num_layers
+    recompute_granularity recompute_modules recompute_method recompute_num_layers
+"""
+_QUANTIZATION = ("fp8", "fp4", "first_last_layers_bf16", "quant_recipe", "moe_router_padding_for_")
+# What makes two runs the same experiment.
+_SHARED = (
+    "model.",
+    "parallel.",
+    "optim.",
+    "data.",
+    "gpus",
+    "seq_length",
+    "micro_batch_size",
+    "global_batch_size",
+)
+
+
+@dataclass(frozen=True)
+class Knob:
+    name: str  # As it is set in the given config.
+    off: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Ladder:
+    """`configs[i]` has the first `i` knobs off: the first is the given config, and the last its twin."""
+
+    knobs: list[Knob]
+    configs: list[Config]
+    left_on: list[Knob]  # The job would be refused without them, for memory or for another knob's sake.
+
+
+def with_values(config: Config, values: dict[str, Any]) -> Config:
+    draft = Draft(config)
+    for key, value in values.items():
+        put(draft.settings, keys.canonical(key), value, Tier.KEY, "action=verify")
+    return draft.job().config
+
+
+def knobs_of(job: Job) -> list[Knob]:
+    """Those that are on. The precision is last, so that it is blamed only when nothing else is left."""
+    groups: list[dict[str, Any]] = [
+        {"graphs.impl": "none", "graphs.modules": []},
+        {"kernels.fused": False, "kernels.use": []},
+        {"norm.cudnn": False},
+        *(
+            {name: FIELDS[name].default for name in line.split()}
+            for line in _MEGATRON_KNOBS.strip().splitlines()
+        ),
+    ]
+    if job.megatron.bf16:
+        groups.append({"grad_reduce_in_fp32": True})
+    knobs = []
+    for group in groups:
+        if off := {key: value for key, value in group.items() if _is_on(job.origin(key).value, value)}:
+            first = next(iter(off))
+            knobs.append(Knob(keys.override(first, job.origin(first).value), off))
+    if job.quantized:
+        off = {name: FIELDS[name].default for name in job.stated_fields if name.startswith(_QUANTIZATION)}
+        ours = {"precision.name": "bf16", "precision.emulate": False, "precision.quantized_weights": False}
+        knobs.append(Knob(f"precision={job.precision}", off | ours | {"bf16": True}))
+    return knobs
+
+
+def _is_on(value: Any, off: Any) -> bool:
+    return bool(value != off and (value or off))
+
+
+def build_ladder(config: Config) -> Ladder:
+    given = plan(config).job
+    taken, configs, waiting = [], [config], knobs_of(given)
+    # A knob that cannot go off yet gets another chance after the others.
+    for _ in range(2):
+        for knob in list(waiting):
+            planned, lower = _same_experiment(with_values(configs[-1], knob.off), given)
+            if planned.ok:
+                waiting.remove(knob)
+                taken.append(knob)
+                configs.append(lower)
+            elif given.quantized and knob.name.startswith("precision="):
+                refusal = next(p.message for p in planned.problems if p.severity == "error")
+    if any(knob.name.startswith("precision=") for knob in waiting):
+        raise ConfigError(f"The BF16 twin of this job cannot run: {refusal} Verify it under a proxy.")
+    return Ladder(taken, configs, waiting)
+
+
+def _same_experiment(config: Config, given: Job) -> tuple[Plan, Config]:
+    """Undo whatever the resolver would now derive otherwise, such as the depth that fits a proxy."""
+    planned = plan(config)
+    drifted = {k: v for k, v in given.values.items() if k.startswith(_SHARED) and planned.job.values[k] != v}
+    if planned.job.padded_vocab_size != given.padded_vocab_size:
+        drifted["model.make_vocab_size_divisible_by"] = given.padded_vocab_size
+    if not drifted:
+        return planned, config
+    config = with_values(config, drifted)
+    return plan(config), config
