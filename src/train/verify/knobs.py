@@ -83,58 +83,78 @@ def with_values(config: Config, values: dict[str, Any]) -> Config:
 
 
 def knobs_of(job: Job) -> list[Knob]:
-    """Those that are on. The precision is last, so that it is blamed only when nothing else is left."""
-    groups: list[dict[str, Any]] = [
-        {"graphs.impl": "none", "graphs.modules": []},
-        {"kernels.fused": False, "kernels.use": []},
-        {"norm.cudnn": False},
-        *(
-            {name: FIELDS[name].default for name in line.split()}
-            for line in _MEGATRON_KNOBS.strip().splitlines()
-        ),
-    ]
-    if job.megatron.bf16:
-        groups.append({"grad_reduce_in_fp32": True})
+    """Those that are on, but for the precision."""
     knobs = []
-    for group in groups:
-        if off := {key: value for key, value in group.items() if _is_on(job.origin(key).value, value)}:
+    for group in _groups(job):
+        if off := {key: value for key, value in group.items() if _is_on(job, key, value)}:
             first = next(iter(off))
             knobs.append(Knob(keys.override(first, job.origin(first).value), off))
-    if job.quantized:
-        off = {name: FIELDS[name].default for name in job.stated_fields if name.startswith(_QUANTIZATION)}
-        ours = {"precision.name": "bf16", "precision.emulate": False, "precision.quantized_weights": False}
-        knobs.append(Knob(f"precision={job.precision}", off | ours | {"bf16": True}))
+    use = job.config.kernels.use or []
+    for index, name in enumerate(use):
+        rest = use[index + 1 :]
+        off = {"kernels.use": rest, "kernels.fused": bool(rest), "kernels.fp8_head": "fp8_head" in rest}
+        knobs.insert(index + (job.config.graphs.impl != "none"), Knob(f"kernel {name}", off))
     return knobs
 
 
-def _is_on(value: Any, off: Any) -> bool:
+def _groups(job: Job) -> list[dict[str, Any]]:
+    lines = _MEGATRON_KNOBS.strip().splitlines()
+    return [
+        {"graphs.impl": "none", "graphs.modules": []},
+        {"norm.cudnn": False},
+        *([{"grad_reduce_in_fp32": True}] if job.megatron.bf16 else []),
+        *({name: FIELDS[name].default for name in line.split()} for line in lines),
+    ]
+
+
+def _is_on(job: Job, key: str, off: Any) -> bool:
+    value = job.origin(key).value
     return bool(value != off and (value or off))
 
 
+def _precision_knob(job: Job) -> Knob | None:
+    if not job.quantized:
+        return None
+    off = {name: FIELDS[name].default for name in job.stated_fields if name.startswith(_QUANTIZATION)}
+    ours = {"precision.name": "bf16", "precision.emulate": False, "precision.quantized_weights": False}
+    return Knob(f"precision={job.precision}", off | ours | {"bf16": True})
+
+
 def build_ladder(config: Config) -> Ladder:
+    """The precision goes last, so that it is blamed only when nothing else is left."""
     given = plan(config).job
-    taken, configs, waiting = [], [config], knobs_of(given)
-    # A knob that cannot go off yet gets another chance after the others.
-    for _ in range(2):
+    taken, configs, waiting, precision = [], [config], knobs_of(given), _precision_knob(given)
+
+    def twin_fits(config: Config) -> bool:
+        problems = _switch_off(config, precision, given)[0].problems if precision else []
+        return not any("memory" in problem.keys and problem.severity == "error" for problem in problems)
+
+    for _ in range(2):  # A knob that cannot go off yet gets another chance after the others.
         for knob in list(waiting):
-            planned, lower = _same_experiment(with_values(configs[-1], knob.off), given)
-            if planned.ok:
+            planned, lower = _switch_off(configs[-1], knob, given)
+            if planned.ok and (twin_fits(lower) or not twin_fits(configs[-1])):
                 waiting.remove(knob)
                 taken.append(knob)
                 configs.append(lower)
-            elif given.quantized and knob.name.startswith("precision="):
-                refusal = next(p.message for p in planned.problems if p.severity == "error")
-    if any(knob.name.startswith("precision=") for knob in waiting):
-        raise ConfigError(f"The BF16 twin of this job cannot run: {refusal} Verify it under a proxy.")
-    return Ladder(taken, configs, waiting)
+    if precision is None:
+        return Ladder(taken, configs, waiting)
+    planned, twin = _switch_off(configs[-1], precision, given)
+    if not planned.ok:
+        cause = next(problem.message for problem in planned.problems if problem.severity == "error")
+        raise ConfigError(f"The BF16 twin of this job cannot run: {cause} Verify it under a proxy.")
+    return Ladder([*taken, precision], [*configs, twin], waiting)
 
 
-def _same_experiment(config: Config, given: Job) -> tuple[Plan, Config]:
-    """Undo whatever the resolver would now derive otherwise, such as the depth that fits a proxy."""
+def _switch_off(config: Config, knob: Knob, given: Job) -> tuple[Plan, Config]:
+    """Also undoes what the resolver would now derive otherwise: another depth, say, or another fast path."""
+    config = with_values(config, knob.off)
     planned = plan(config)
-    drifted = {k: v for k, v in given.values.items() if k.startswith(_SHARED) and planned.job.values[k] != v}
-    if planned.job.padded_vocab_size != given.padded_vocab_size:
+    job = planned.job
+    drifted = {k: v for k, v in given.values.items() if k.startswith(_SHARED) and job.values[k] != v}
+    if job.padded_vocab_size != given.padded_vocab_size:
         drifted["model.make_vocab_size_divisible_by"] = given.padded_vocab_size
+    for group in [*_groups(given), {"kernels.fused": False}]:
+        drifted |= {k: off for k, off in group.items() if _is_on(job, k, off) and not _is_on(given, k, off)}
     if not drifted:
         return planned, config
     config = with_values(config, drifted)
