@@ -18,9 +18,9 @@ import train
 EXPERIMENT = (
     "model=small", "model.num_layers=6", "model.hidden_size=384", "model.ffn_hidden_size=1024",
     "model.num_attention_heads=6", "seq_length=512", "micro_batch_size=16", "global_batch_size=16",
-    "steps=500", "optim.lr=1.5e-3", "validation.every=500", "kernels=stock", "graphs=none",
+    "steps=500", "data.workers=0", "optim.lr=1.5e-3", "validation.every=500", "kernels=stock", "graphs=none",
+    "checkpoint.every=0",
 )  # fmt: skip
-# Emulated everywhere, so that the plot means the same on every GPU.
 PRECISIONS = {
     "bf16": ("BF16", []),
     "fp8_cs": ("FP8, current scaling", []),
@@ -47,9 +47,8 @@ def plot(folder: Path, image: Path) -> None:
         label = name + "".join(f" ({label})" for label in result["labels"])
         curves.plot(smooth[precision], color=color, label=label, linewidth=1.2)
         gaps.plot(100 * (smooth[precision] / smooth.bf16 - 1), color=color, linewidth=1.2)
-        print(
-            f"{label:24} last 50 steps {losses[precision].tail(50).mean():.4f}  validation {result['val_loss']:.4f}"
-        )
+        last = losses[precision].tail(50).mean()
+        print(f"{label:24} last 50 steps {last:.4f}  validation {result['val_loss']:.4f}")
     curves.set(xlabel="step", ylabel=f"training loss, mean of {SMOOTHING} steps")
     gaps.set(xlabel="step", ylabel="loss above BF16, %")
     curves.legend(frameon=False)

@@ -106,3 +106,16 @@ def test_gpu_product_is_the_exact_product_rounded_once(fmt):
     assert (matmul(a, b.t()) != exact.bfloat16()).float().mean() < 5e-3
     total = torch.ones(512, 512, device="cuda")
     torch.testing.assert_close(matmul(a, b.t(), total, total), (exact + 1).float(), rtol=1e-5, atol=2e-4)
+
+
+@pytest.mark.gpu
+def test_mxfp8_equals_transformer_engines_kernel():
+    """Hopper cannot multiply MXFP8, but Transformer Engine quantizes to it there."""
+    te = import_module("transformer_engine.pytorch")
+    theirs = te.MXFP8Quantizer(import_module("transformer_engine.pytorch.constants").DType.kFloat8E4M3)
+    for name, x in awkward_matrices(256, 384, device="cuda").items():
+        parts = theirs(x).get_metadata()
+        for axis, layout in ((1, "rowwise"), (0, "columnwise")):
+            scales = (parts[f"{layout}_scale_inv"].double() - 127).exp2().repeat_interleave(32, dim=axis)
+            elements = parts[f"{layout}_data"].view(torch.float8_e4m3fn).double()
+            assert_same(quantize(x, MXFP8, axis).values, (elements * scales[:256, :384]).bfloat16(), name)

@@ -120,7 +120,7 @@ def test_stochastic_rounding_follows_the_seed_and_never_repeats():
 
 
 def test_noise_is_uncorrelated_between_neighbours_and_seeds():
-    a, b = (uniform_noise(257, 257, 257, torch.tensor(seed)) for seed in (7, 8))
+    a, b = (uniform_noise(torch.arange(257 * 257).view(257, 257), seed) for seed in (7, 8))
     series = torch.stack([t.flatten() for t in (a[1:, 1:], a[:-1, 1:], a[1:, :-1], b[1:, 1:])])
     assert (series.corrcoef() - torch.eye(4)).abs().max() < 4 / 256
 

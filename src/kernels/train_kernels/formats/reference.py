@@ -39,7 +39,8 @@ def quantize(
         encode = _power_of_two_below(_multiplier_for(amax, fmt.element))
         decode = _divide(1.0, encode)
     if seed is not None:
-        noise = uniform_noise(padded.shape[0], padded.shape[1], columns, seed).view_as(blocks)
+        row, column = (torch.arange(size, device=x.device) for size in padded.shape)
+        noise = uniform_noise(row[:, None] * columns + column, seed).view_as(blocks)
     values = (round_to(blocks * encode, fmt.element, noise) * decode).view_as(padded)
     return Quantized(values[:rows, :columns].to(x.dtype), tensor_scale)
 
@@ -72,10 +73,9 @@ def hadamard_matrix(device: torch.device, dtype: torch.dtype) -> Tensor:
     return torch.tensor(entries, dtype=dtype, device=device)
 
 
-def uniform_noise(rows: int, columns: int, row_stride: int, seed: Tensor) -> Tensor:
+def uniform_noise(position: Tensor, seed: Tensor | int) -> Tensor:
     """24 random bits for each position, from MurmurHash3's finalizer. The Triton kernel draws the same."""
-    row, column = torch.arange(rows, device=seed.device), torch.arange(columns, device=seed.device)
-    bits = ((row[:, None] * row_stride + column) * 0x9E3779B1 + seed) & 0xFFFFFFFF
+    bits = (position * 0x9E3779B1 + seed) & 0xFFFFFFFF
     bits = ((bits ^ (bits >> 16)) * 0x85EBCA6B) & 0xFFFFFFFF
     bits = ((bits ^ (bits >> 13)) * 0xC2B2AE35) & 0xFFFFFFFF
     return ((bits ^ (bits >> 16)) >> 8).float() * 2.0**-24

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from train_kernels import main_grad
 from train_kernels.formats import E4M3, E5M2, MXFP8, NVFP4, Format, Quantized, matmul, quantize
 from train_models.emulation.delayed import DelayedScale
 from train_models.emulation.settings import Emulation, Recipe
@@ -90,9 +91,8 @@ class _Linear(torch.autograd.Function):
         x_grad = ctx.gemms.input_grad(grad, weight) if needs_x else None
         weight_grad = None
         if needs_weight and ctx.fused_weight is not None:
-            ctx.gemms.weight_grad(grad, x, ctx.fused_weight.main_grad, add=True)
-            ctx.fused_weight.grad_added_to_main_grad = True
-            weight_grad = torch.zeros_like(weight)  # DDP's hook runs only if there is a gradient
+            total = ctx.gemms.weight_grad(grad, x, ctx.fused_weight.main_grad, add=True)
+            weight_grad = main_grad.for_autograd(ctx.fused_weight, total)
         elif needs_weight:
             weight_grad = ctx.gemms.weight_grad(grad, x)
         return x_grad, weight_grad, grad.sum(dim=0) if needs_bias else None, None, None

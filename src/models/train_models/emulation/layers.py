@@ -31,7 +31,7 @@ def emulate(model: Any, emulation: Emulation) -> int:
     if scales:
         group = parallel_state.get_amax_reduction_group(True, tp_only_amax_red=emulation.amax_within_tp)
         device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-        history = AmaxHistory(scales, emulation, device, group)
+        history = model.amax_history = AmaxHistory(scales, emulation, device, group)
         # Before the next microbatch, not after this one, so that recomputation sees the same scales.
         model.register_forward_pre_hook(lambda *_: history.advance() if torch.is_grad_enabled() else None)
     _check_after_first_pass(model, rerouted)

@@ -19,20 +19,18 @@ from torch import Tensor, nn
 from train_models.emulation.gemms import Gemms, linear
 
 _TE = "transformer_engine.pytorch"
-_QUANTIZERS = "emulation returns markers for the output, input-gradient and weight-gradient quantizers"
-_CALLS_GEMM = "passes those quantizers to its module's GEMM function, and only calls set_usage on them"
 RELIES_ON = {
     "megatron.core.tensor_parallel.layers:ColumnParallelLinear.forward": "its product is _forward_impl",
     "megatron.core.tensor_parallel.layers:RowParallelLinear.forward": "its product is _forward_impl",
-    f"{_TE}.module.linear:Linear._get_quantizers": _QUANTIZERS,
-    f"{_TE}.module.linear:_linear_forward_impl": _CALLS_GEMM,
-    f"{_TE}.module.linear:_linear_backward_impl": _CALLS_GEMM,
-    f"{_TE}.module.layernorm_linear:LayerNormLinear._get_quantizers": _QUANTIZERS,
-    f"{_TE}.module.layernorm_linear:_layernorm_linear_forward_impl": _CALLS_GEMM,
-    f"{_TE}.module.layernorm_linear:_layernorm_linear_backward_impl": _CALLS_GEMM,
-    f"{_TE}.module.grouped_linear:GroupedLinear._get_quantizers": _QUANTIZERS,
-    f"{_TE}.module.grouped_linear:_grouped_linear_forward_impl": _CALLS_GEMM,
-    f"{_TE}.module.grouped_linear:_grouped_linear_backward_impl": _CALLS_GEMM,
+    "transformer_engine.pytorch.module.linear:Linear._get_quantizers": "we return markers",
+    "transformer_engine.pytorch.module.linear:_linear_forward_impl": "passes them on",
+    "transformer_engine.pytorch.module.linear:_linear_backward_impl": "passes them on",
+    "transformer_engine.pytorch.module.layernorm_linear:LayerNormLinear._get_quantizers": "we return markers",
+    "transformer_engine.pytorch.module.layernorm_linear:_layernorm_linear_forward_impl": "passes them on",
+    "transformer_engine.pytorch.module.layernorm_linear:_layernorm_linear_backward_impl": "passes them on",
+    "transformer_engine.pytorch.module.grouped_linear:GroupedLinear._get_quantizers": "we return markers",
+    "transformer_engine.pytorch.module.grouped_linear:_grouped_linear_forward_impl": "passes them on",
+    "transformer_engine.pytorch.module.grouped_linear:_grouped_linear_backward_impl": "passes them on",
 }
 
 
