@@ -20,6 +20,12 @@ class Stage:
     loss: bool
 
 
+def dispatcher(megatron: Fields) -> str:
+    """The name of the option of `dispatch`."""
+    flex = megatron.moe_token_dispatcher_type == "flex"
+    return str(megatron.moe_flex_dispatcher_backend if flex else megatron.moe_token_dispatcher_type)
+
+
 def _hybrid_layers(pattern: str) -> tuple[Layer, ...]:
     return tuple((HYBRID_BLOCKS[letter],) for letter in pattern if letter in HYBRID_BLOCKS)
 
@@ -46,10 +52,10 @@ def prediction_layers(megatron: Fields, pattern: str | None) -> tuple[Layer, ...
 def expand_layout(layout: str) -> list[str]:
     """Megatron's layout string, one item a stage: E embedding, t layer, m MTP, L loss."""
 
-    def repeat(match: re.Match[str]) -> str:
-        return (match[1] or match[2]) * min(int(match[3]), _LONGEST_LAYOUT)
-
-    return re.sub(r"(?:\(([^()]+)\)|([^()]))\*(\d+)", repeat, layout.replace(",", "")).split("|")
+    layout = layout.replace(",", "")
+    for repeated in (r"\(([^)]+)\)\*(\d{1,4})", r"(.)\*(\d{1,4})"):
+        layout = re.sub(repeated, lambda match: match[1] * int(match[2]), layout)[:_LONGEST_LAYOUT]
+    return layout.split("|")
 
 
 def _layers_per_rank(megatron: Fields) -> list[int]:
@@ -71,7 +77,7 @@ def _stage_strings(megatron: Fields, pattern: str | None) -> list[str]:
         counts = [count // chunks for count in _layers_per_rank(megatron)] * chunks
         counts[0] -= megatron.account_for_embedding_in_pipeline_split
         counts[-1] -= megatron.account_for_loss_in_pipeline_split
-    stages = ["t" * count for count in counts]
+    stages = ["t" * min(count, _LONGEST_LAYOUT) for count in counts]
     stages[0] = "E" + stages[0]
     stages[-1] += "m" * (megatron.mtp_num_layers or 0) + "L"
     return stages

@@ -1,31 +1,125 @@
 """Report every problem of a resolved job at once, and change nothing."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
-from train.checks import kernels, layout, machine
-from train.checks.problem import Problem, Rule
+from train.checks import (
+    activations,
+    backend,
+    dispatch,
+    environment,
+    graphs,
+    inert,
+    kernels,
+    layout,
+    machine,
+    model,
+    overlap,
+    pipeline,
+    precision,
+    routing,
+    sharding,
+    tracking,
+    training,
+    unsupported,
+    values,
+)
+from train.checks.problem import Conflict, Problem, Rule
 from train.config import keys
+from train.config.origins import Tier
+from train.config.overrides import key_of
+from train.grpo import rules as grpo
 from train.job import Job
 
-_RULES: tuple[Rule, ...] = (*layout.RULES, *kernels.RULES)
+# The rules that read nothing but the job. A recipe gives way by them.
+_MEGATRON_RULES: tuple[Rule, ...] = (
+    *layout.RULES,
+    *pipeline.RULES,
+    *model.RULES,
+    *routing.RULES,
+    *backend.RULES,
+    *precision.RULES,
+    *dispatch.RULES,
+    *activations.RULES,
+    *graphs.RULES,
+    *overlap.RULES,
+    *sharding.RULES,
+    *inert.RULES,
+    *environment.RULES,
+    *training.RULES,
+)
+_RULES: tuple[Rule, ...] = (
+    *unsupported.RULES,
+    *_MEGATRON_RULES,
+    *kernels.RULES,
+    *grpo.RULES,
+    *tracking.RULES,
+)
+_MACHINE_RULES: tuple[Rule, ...] = (*machine.RULES, *tracking.MACHINE_RULES)
+
+# Fixes that read better as the option of a group.
+_OPTIONS = {
+    ("graphs.impl=none",): "graphs=none",
+    ("graphs.impl=transformer_engine",): "graphs=te",
+    **{
+        (
+            keys.override("moe_token_dispatcher_type", kind),
+            keys.override("moe_flex_dispatcher_backend", flex),
+        ): f"dispatch={name}"
+        for name, kind, flex in (("alltoall", "alltoall", "deepep"), ("hybridep", "flex", "hybridep"))
+    },
+}
 
 
 def check(job: Job) -> list[Problem]:
     """What is wrong with the job wherever it runs."""
-    return _run(_RULES, job)
+    return _report([*_run(values.RULES, job), *_run(_RULES, with_sound_values(job))], job)
 
 
 def check_machine(job: Job) -> list[Problem]:
     """What keeps it from starting here."""
-    return _run(machine.RULES, job)
+    return _report(_run(_MACHINE_RULES, job), job)
+
+
+def conflicts(job: Job) -> list[Conflict]:
+    problems = _run(_MEGATRON_RULES, with_sound_values(job))
+    return [problem for problem in problems if isinstance(problem, Conflict)]
+
+
+def with_sound_values(job: Job) -> Job:
+    """The job with a stand-in for each senseless value, so that other rules can still do arithmetic on it."""
+    if not (sound := values.sound_values(job)):
+        return job
+    repaired = job.values | {keys.canonical(name): value for name, value in sound.items()}
+    config = keys.build(type(job.config), keys.nest(repaired))
+    return replace(job, config=replace(config, context=job.config.context))
 
 
 def _run(rules: Iterable[Rule], job: Job) -> list[Problem]:
-    return [_with_origins(problem, job) for rule in rules for problem in rule(job)]
+    return [problem for rule in rules for problem in rule(job)]
 
 
-def _with_origins(problem: Problem, job: Job) -> Problem:
+def _report(problems: list[Problem], job: Job) -> list[Problem]:
+    unique = {problem.message: problem for problem in problems}.values()
+    return [
+        Problem(each.severity, each.keys, _with_origins(each, job), tuple(pasteable(each.fix, job)))
+        for each in sorted(unique, key=lambda problem: problem.severity)
+    ]
+
+
+def _with_origins(problem: Problem, job: Job) -> str:
     settings = {keys.canonical(key): job.origin(key) for key in problem.keys}
     lines = [f"{k}={keys.spell(s.value)} ({s.source})" for k, s in settings.items() if keys.kind_of_key(k)]
-    return replace(problem, message="\n".join([problem.message, *lines]))
+    return "\n".join([problem.message, *lines])
+
+
+def pasteable(fix: tuple[str, ...], job: Job) -> Iterator[str]:
+    """A value that has two names is fixed under the one that the user typed, as two that differ are refused."""
+    if fix in _OPTIONS and all(job.origin(key_of(line)).tier <= Tier.GROUP for line in fix):
+        yield _OPTIONS[fix]
+        return
+    typed = dict.fromkeys(map(key_of, job.config.context.overrides))
+    for line in fix:
+        key, value = key_of(line), line.partition("=")[2]
+        names = [name for name in typed if keys.canonical(name) == key]
+        yield from [line if name == key else f"++{name}={value}" for name in names] or [line]

@@ -8,9 +8,9 @@ from train.job import Job
 
 def hardware_is_here(job: Job) -> Iterator[Problem]:
     here, wanted = job.config.context.machine, job.config.hw
-    if here and job.on_gpu and (here.hardware.name != wanted.name or here.gpus < job.gpus):
+    if here and job.on_gpu and (here.hardware.name != wanted.name or here.gpus < job.all_gpus):
         has = f"{here.gpus} x {here.hardware.description}" if here.gpus else "no GPU"
-        message = f"The job needs {job.gpus} x {wanted.description}, and this machine has {has}."
+        message = f"The job needs {job.all_gpus} x {wanted.description}, and this machine has {has}."
         yield error(["hw.name", "gpus"], message, ["proxy=tiny"])
 
 

@@ -17,7 +17,8 @@ class Problem:
 
 
 Rule = Callable[[Job], Iterable[Problem]]
-Fix = Mapping[str, Any] | Iterable[str]
+Way = Mapping[str, Any]  # Values to set together.
+Fix = Way | Iterable[str]
 
 
 def _overrides(fix: Fix) -> tuple[str, ...]:
@@ -31,3 +32,15 @@ def error(keys: Iterable[str], message: str, fix: Fix = ()) -> Problem:
 
 def warning(keys: Iterable[str], message: str, fix: Fix = ()) -> Problem:
     return Problem("warning", tuple(keys), message, _overrides(fix))
+
+
+@dataclass(frozen=True)
+class Conflict(Problem):
+    """An error with several ways out. A recipe gives way by any of them; the user is offered the first."""
+
+    ways: tuple[Way, ...]
+
+
+def conflict(keys: Iterable[str], message: str, *ways: Way) -> Conflict:
+    ways = tuple(way for way in ways if way)
+    return Conflict("error", tuple(keys), message, _overrides(ways[0]) if ways else (), ways)

@@ -18,19 +18,29 @@ def derive_fusions(draft: Draft) -> None:
         draft.derive("moe_grouped_gemm", False, "it needs Transformer Engine")
         return
 
+    swiglu = m.activation_func == "silu" and m.gated_linear_unit
+    relu2 = m.activation_func == "squared_relu" and not (m.gated_linear_unit or m.add_bias_linear)
+    by_top_k = not any(
+        kind in m.moe_router_load_balancing_type for kind in ("sinkhorn", "quantile_balancing")
+    )
     fusions = {
         "gradient_accumulation_fusion": not m.use_megatron_fsdp,
         "apply_rope_fusion": not m.multi_latent_attention or m.rope_type == "yarn",
-        "bias_activation_fusion": m.activation_func == "silu" and not m.use_te_activation_func,
-        "bias_dropout_fusion": True,
+        "bias_activation_fusion": swiglu and not (m.use_te_activation_func or m.glu_linear_offset),
+        "bias_dropout_fusion": not (m.num_moe_experts and m.add_bias_linear),
         "cross_entropy_loss_fusion": not m.deterministic_mode,
         "moe_permute_fusion": bool(m.num_moe_experts),
-        "moe_router_fusion": bool(m.num_moe_experts) and not m.deterministic_mode,
-        "use_fused_weighted_squared_relu": bool(m.num_moe_experts) and m.activation_func == "squared_relu",
+        "moe_router_fusion": bool(m.num_moe_experts) and by_top_k and m.moe_router_dtype != "fp64",
+        "use_fused_weighted_squared_relu": bool(m.num_moe_experts) and relu2,
     }
     for name, applies in fusions.items():
         draft.derive(name, applies, "a fusion that applies")
     if m.cross_entropy_loss_fusion:
         draft.derive("cross_entropy_fusion_impl", "te", "the fastest that Megatron has")
-    if m.bf16 and draft["hw.capability"] and draft["hw.capability"] >= 9:
+    if m.deterministic_mode and m.moe_router_fusion:
+        draft.derive("moe_router_aux_loss_fusion", False, "its kernel sums in no fixed order")
+    cudnn_can = (
+        m.bf16 and m.kv_channels % 8 == 0 and not (m.attn_logit_softcapping or m.flash_attention_version)
+    )
+    if cudnn_can and (draft["hw.capability"] or 0) >= 9:
         draft.derive("attention_backend", "fused", "cuDNN attention is the fastest from Hopper on")

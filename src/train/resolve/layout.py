@@ -2,12 +2,16 @@
 
 import math
 from itertools import accumulate, groupby, pairwise
+from typing import Any
 
+from train.layers import expand_layout
 from train.resolve.draft import Draft
 
 _SMALLEST_MICRO_BATCH_TOKENS = 512  # Below this, the cost of a pass is its overhead.
+_LAYOUT = "pipeline_model_parallel_layout"
+_LETTERS = {"embedding": "E", "decoder": "t", "mtp": "m", "loss": "L"}
 _OTHER_SPLITS = (
-    "pipeline_model_parallel_layout",
+    _LAYOUT,
     "num_layers_in_first_pipeline_stage",
     "num_layers_in_last_pipeline_stage",
     "account_for_embedding_in_pipeline_split",
@@ -18,7 +22,17 @@ _OTHER_SPLITS = (
 def smallest_world(draft: Draft) -> int:
     """The fewest ranks that hold one copy of the model."""
     tp, pp, cp, ep, gtp = (draft[f"parallel.{name}"] for name in ("tp", "pp", "cp", "ep", "gtp"))
-    return pp * math.lcm(tp * cp * gtp, ep * (draft["parallel.etp"] or 1))
+    etp, shards = draft["parallel.etp"] or 1, draft["expert_tensor_parallel_num_weight_shards"] or 0
+    experts = ep * max(shards, etp * draft["expert_gtp_weight_remat_size"], etp)
+    return int(pp * math.lcm(tp * cp * gtp, experts))
+
+
+def _derive_weight_shards(draft: Draft, shards: str, split: str, remat: str) -> None:
+    """GTP has two spellings: its own size, and that times the tensor-parallel size."""
+    if draft[shards]:
+        draft.derive(remat, max(draft[shards] // draft[split], 1), f"{shards} over {split}")
+    elif max(draft[remat], draft["parallel.gtp"]) > 1:
+        draft.derive(shards, draft[split] * draft[remat], f"{split} times {remat}")
 
 
 def derive_layout(draft: Draft) -> None:
@@ -26,12 +40,10 @@ def derive_layout(draft: Draft) -> None:
     if m.num_moe_experts:
         etp = 1 if draft["parallel.ep"] > 1 else tp
         draft.fill("parallel.etp", etp, "experts are split by EP where there is any, and else by TP")
-    if m.tensor_parallel_num_weight_shards:
-        draft.derive(
-            "parallel.gtp", max(m.tensor_parallel_num_weight_shards // tp, 1), "weight shards over TP"
-        )
-    elif draft["parallel.gtp"] > 1:
-        draft.derive("tensor_parallel_num_weight_shards", tp * draft["parallel.gtp"], "TP times GTP")
+    _derive_weight_shards(draft, "tensor_parallel_num_weight_shards", "parallel.tp", "parallel.gtp")
+    if m.num_moe_experts:
+        expert_shards = "expert_tensor_parallel_num_weight_shards"
+        _derive_weight_shards(draft, expert_shards, "parallel.etp", "expert_gtp_weight_remat_size")
     draft.derive("sequence_parallel", tp > 1, "it goes with tensor parallelism")
     needed, node = smallest_world(draft), draft["hw.gpus_per_node"]
     gpus = max(node // needed, 1) * needed if draft["hw.local"] else math.lcm(needed, node)
@@ -66,12 +78,29 @@ def _abbreviate(stages: list[str]) -> str:
     return "".join(f"({stage}|)*{n}" if n > 1 else f"{stage}|" for stage, n in runs) + stages[-1]
 
 
-def derive_pipeline(draft: Draft) -> None:
-    if draft["parallel.vpp"] == 1:
+def _as_text(layout: list[Any]) -> str:
+    """Megatron also takes a layout as a list of stages, each a list of names."""
+    stages = [stage if isinstance(stage, list) else [stage] for stage in layout]
+    return "|".join("".join(_LETTERS.get(str(name), "?") for name in stage) for stage in stages)
+
+
+def derive_virtual_stages(draft: Draft) -> None:
+    """A stated layout, or a pattern with bars, says how many stages each rank holds."""
+    if isinstance(draft[_LAYOUT], list):
+        draft.rewrite(_LAYOUT, _as_text(draft[_LAYOUT]), "the list as text")
+    pattern, pp = draft["model.hybrid_layer_pattern"], draft["parallel.pp"]
+    stages = pattern.count("|") + 1 if pattern else len(expand_layout(draft[_LAYOUT] or ""))
+    if stages > pp > 1 and stages % pp == 0:
+        draft.fill("parallel.vpp", stages // pp, "the stages of the layout, over PP")
+    elif draft["parallel.vpp"] == 1:
         draft.rewrite("parallel.vpp", None, "Megatron spells one virtual stage as null")
+
+
+def derive_pipeline(draft: Draft) -> None:
     m, pattern = draft.megatron, draft["model.hybrid_layer_pattern"]
     stages = draft["parallel.pp"] * (draft["parallel.vpp"] or 1)
-    if draft["parallel.pp"] == 1 or any(draft[key] for key in _OTHER_SPLITS) or "|" in (pattern or ""):
+    stated = any(draft[key] for key in _OTHER_SPLITS) or "|" in (pattern or "")
+    if draft["parallel.pp"] == 1 or stated or stages > m.num_layers + 2:
         return
     mtp, even = m.mtp_num_layers or 0, m.num_layers % stages == 0
     ends = (0, 0) if even else (1, 1 + mtp)
@@ -83,16 +112,4 @@ def derive_pipeline(draft: Draft) -> None:
     elif not even:
         parts = [f"t*{count}" if count > 1 else "t" * count for count in counts]
         parts[0], parts[-1] = f"E{parts[0]}", f"{parts[-1]}{'m' * mtp}L"
-        draft.derive("pipeline_model_parallel_layout", _abbreviate(parts), f"balanced over {stages} stages")
-
-
-def derive_overlap(draft: Draft) -> None:
-    m = draft.megatron
-    replicated = draft["gpus"] > draft["parallel.tp"] * draft["parallel.pp"]
-    draft.derive("overlap_grad_reduce", replicated, "there are data-parallel ranks")
-    gathers = m.overlap_grad_reduce and m.use_distributed_optimizer
-    draft.derive("overlap_param_gather", gathers, "it goes with overlapped gradient reduction")
-    interleaved = draft["parallel.pp"] > 1 and bool(draft["parallel.vpp"])
-    draft.derive("overlap_p2p_comm", interleaved, "there are virtual stages")
-    draft.derive("batch_p2p_comm", not m.overlap_p2p_comm, "overlapped sends cannot be batched")
-    draft.derive("align_param_gather", interleaved and m.overlap_param_gather, "there are virtual stages")
+        draft.fill(_LAYOUT, _abbreviate(parts), f"balanced over {stages} stages")

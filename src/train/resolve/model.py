@@ -11,11 +11,20 @@ def derive_depth(draft: Draft) -> None:
     if draft["model.hybrid_layer_pattern"]:
         _derive_hybrid_depth(draft)
     draft.fill("model.num_layers", 1, "the model states no depth")
-    if draft["model.num_moe_experts"]:
+    if not draft["model.num_moe_experts"]:
+        _forget_experts(draft)
+    elif not draft["model.hybrid_layer_pattern"]:
         depth = draft["model.num_layers"]
         dense = min(draft["model.first_dense_layers"], depth - 1)
         frequency = [0] * dense + [1] * (depth - dense) if dense else 1
         draft.fill("model.moe_layer_freq", frequency, f"experts follow {dense} dense layers")
+
+
+def _forget_experts(draft: Draft) -> None:
+    """What a model's file says of its experts goes with them."""
+    for key in [key for key in draft.settings if key.startswith("model.moe_")]:
+        if draft.tier(key) < draft.tier("model.num_moe_experts"):
+            draft.rewrite(key, None, "the model has no experts")
 
 
 def _derive_hybrid_depth(draft: Draft) -> None:
@@ -28,6 +37,8 @@ def _derive_hybrid_depth(draft: Draft) -> None:
         main = letters = "".join(islice(cycle(letters), depth))
     if draft["model.mtp_num_layers"] and draft["model.mtp_hybrid_override_pattern"] and not prediction:
         prediction = "/".join([draft["model.mtp_hybrid_override_pattern"]] * draft["model.mtp_num_layers"])
+    if prediction and not draft.is_stated("model.mtp_num_layers"):
+        draft.derive("model.mtp_num_layers", prediction.count("/") + 1, "one for each slash of the pattern")
     pattern = f"{main}/{prediction}" if prediction else main
     draft.rewrite("model.hybrid_layer_pattern", pattern, "the pattern at this depth, with its MTP layers")
     draft.fill("model.num_layers", max(len(letters), 1), "one for each letter of the pattern")

@@ -19,6 +19,12 @@ def derive_data(draft: Draft) -> None:
         draft.notes.append("No data.paths is given, so this is a short trial on the built-in text.")
 
 
+def derive_recompute(draft: Draft) -> None:
+    if draft["recompute_granularity"] == "full":
+        draft.derive("recompute_method", "uniform", "full recompute takes each layer alike")
+        draft.derive("recompute_num_layers", 1, "full recompute takes one layer at a time")
+
+
 def derive_shortcuts(draft: Draft) -> None:
     if draft["benchmark"] and draft["model.num_moe_experts"]:
         draft.derive("moe_router_force_load_balancing", True, "benchmark=true routes at random")

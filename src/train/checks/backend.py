@@ -1,0 +1,80 @@
+"""A feature needs the device and the layer library that implement it."""
+
+from train.checks.graphs import IMPL, no_graphs
+from train.checks.layout import blocks
+from train.checks.problem import conflict, error
+from train.checks.terms import Problems, is_stated, needs, off
+from train.config.keys import spell
+from train.job import Job
+
+_NEED_ENGINE = """
+    gradient_accumulation_fusion apply_rope_fusion fused_single_qkv_rope fused_residual_rmsnorm
+    moe_permute_fusion moe_router_fusion moe_router_aux_loss_fusion use_transformer_engine_op_fuser
+    use_te_activation_func mla_down_proj_fusion cross_entropy_fusion_impl moe_use_grouped_tensor
+    moe_mlp_glu_interleave_size use_grouped_gemm_for_shared_expert tp_comm_overlap delay_wgrad_compute
+    overlap_dispatch_backward_with_experts_wgrad cpu_offloading fine_grained_activation_offloading
+    gtp_weight_remat_size expert_gtp_weight_remat_size use_te_rng_tracker use_precision_aware_optimizer
+    optimizer_cuda_graph symmetric_ar_type attention_backend flash_attention_version window_size softmax_type
+    attn_logit_softcapping cp_comm_type layernorm_zero_centered_gamma mamba_kernel_backend
+    mamba_training_ssm_states_dtype""".split()  # noqa: SIM905
+_NEED_GPU = """
+    overlap_moe_expert_parallel_comm optimizer_cpu_offload nccl_ub average_in_collective grad_buffer_offload
+    pipeline_model_parallel_comm_backend reduce_scatter_with_fp32_accumulation init_model_with_meta_device
+    disable_bf16_reduced_precision_matmul""".split()  # noqa: SIM905
+
+
+def device_has_the_features(job: Job) -> Problems:
+    m, hw = job.megatron, job.config.hw
+    if m.mamba_kernel_backend == "cudnn" and m.transformer_impl != "local":
+        yield from needs(job, "mamba_kernel_backend", 10 <= (hw.capability or 0) < 11, "Blackwell", "hw.name")
+    if job.on_gpu:
+        yield from needs(job, "bf16", (hw.capability or 0) >= 8, "Ampere or later", "hw.name")
+        return
+    for name in _NEED_GPU:
+        yield from needs(job, name, False, "a GPU", "hw.name")
+    if m.transformer_impl != "local":
+        yield error(
+            ["transformer_impl", "hw.name"], "Transformer Engine needs a GPU.", {"transformer_impl": "local"}
+        )
+
+
+def portable_layers_have_the_features(job: Job) -> Problems:
+    m, keys = job.megatron, ("transformer_impl", "hw.name")
+    if m.transformer_impl != "local":
+        return
+    what = "Transformer Engine" if job.on_gpu else "a GPU and Transformer Engine"
+    for name in _NEED_ENGINE:
+        if is_stated(job, name):
+            yield from needs(job, name, False, what, *keys)
+    if m.cuda_graph_impl != "none":
+        yield conflict([IMPL, *keys], f"CUDA graphs need {what}.", no_graphs(job))
+    sound = {"norm.cudnn": False, "normalization": "RMSNorm", "moe_grouped_gemm": False}
+    for key, value in sound.items():
+        if job.origin(key).value != value and (key != "moe_grouped_gemm" or "moe" in blocks(job)):
+            yield conflict([key, *keys], f"{key}={spell(job.origin(key).value)} needs {what}.", {key: value})
+
+
+def attention_has_a_backend(job: Job) -> Problems:
+    m, name = job.megatron, "attention_backend"
+    if m.transformer_impl == "local" or m.attention_backend == "auto":
+        return
+    if m.attention_backend != "unfused":
+        yield from needs(job, name, m.bf16, "BF16", "bf16")
+        size = "v_head_dim" if m.multi_latent_attention else "kv_channels"
+        yield from needs(job, name, getattr(m, size) % 8 == 0, "heads whose size is a multiple of 8", size)
+    else:
+        yield from needs(
+            job, name, m.context_parallel_size == 1, "CP 1, where it is unfused", "context_parallel_size"
+        )
+    if m.attention_backend == "fused":
+        yield from needs(
+            job, name, not m.attn_logit_softcapping, "attention without a soft cap", "attn_logit_softcapping"
+        )
+    if m.attention_backend == "flash":
+        yield from needs(job, name, m.softmax_type == "vanilla", "attention without a sink", "softmax_type")
+    elif m.flash_attention_version:
+        message = "flash_attention_version does nothing with another backend."
+        yield conflict(["flash_attention_version", name], message, off("flash_attention_version"), off(name))
+
+
+RULES = (device_has_the_features, portable_layers_have_the_features, attention_has_a_backend)

@@ -1,0 +1,129 @@
+"""The architecture must be one that Megatron can build."""
+
+import math
+
+from train.checks.layout import blocks, mamba_heads
+from train.checks.pipeline import PATTERN
+from train.checks.problem import conflict, error
+from train.checks.terms import Problems, excludes, needs, off, requires, round_up
+from train.job import Job
+from train.layers import HYBRID_BLOCKS
+
+
+def _pattern_is_sound(job: Job, pattern: str) -> Problems:
+    m, (main, *depths) = job.megatron, pattern.split("/")
+    letters = "".join(letter for letter in main if letter in HYBRID_BLOCKS)
+    if not letters or (set(main) - {"|"}).union(*depths) - HYBRID_BLOCKS.keys():
+        message = "A pattern has a letter for each layer: M Mamba-2, * attention, - MLP or E experts."
+        yield error([PATTERN], message, {PATTERN: letters or "M*-"})
+    elif len(letters) != m.num_layers:
+        message = f"The pattern has {len(letters)} layers."
+        yield error([PATTERN, "num_layers"], message, {"num_layers": len(letters)})
+    if len(set(depths)) > 1 or "" in depths:
+        yield error([PATTERN], "Each depth of MTP, after a slash, has the same layers.", {PATTERN: main})
+    elif len(depths) != (m.mtp_num_layers or 0):
+        message = (
+            f"A hybrid model takes its MTP layers from the pattern, which has {len(depths)} after a slash."
+        )
+        yield error(["mtp_num_layers", PATTERN], message, {"mtp_num_layers": len(depths) or None})
+    if "E" in pattern and not m.num_moe_experts:
+        message = "The pattern has expert layers, and the model has no experts."
+        yield error([PATTERN, "num_moe_experts"], message, {PATTERN: pattern.replace("E", "-")})
+    yield from needs(job, "multi_latent_attention", False, "a model without a layer pattern", PATTERN)
+    yield from needs(job, "moe_layer_freq", False, "a model without a layer pattern", PATTERN)
+    yield from needs(job, "use_te_activation_func", False, "a model without a layer pattern", PATTERN)
+
+
+def depth_is_consistent(job: Job) -> Problems:
+    m = job.megatron
+    if pattern := job.config.model.hybrid_layer_pattern:
+        yield from _pattern_is_sound(job, pattern)
+    elif m.num_moe_experts and isinstance(flags := m.moe_layer_freq, list):
+        if len(flags) != m.num_layers or set(flags) - {0, 1}:
+            message = f"moe_layer_freq needs a 0 or a 1 for each of the {m.num_layers} layers."
+            yield conflict(["moe_layer_freq", "num_layers"], message, {"moe_layer_freq": None})
+    for name in ("no_rope_freq", "window_attn_skip_freq"):
+        value = getattr(m, name)
+        fits = len(value) == m.num_layers if isinstance(value, list) else value and m.num_layers % value == 0
+        yield from needs(
+            job, name, fits, "an item for each layer, or a divisor of their number", "num_layers"
+        )
+    yield from needs(job, "mtp_hsm", (m.mtp_num_layers or 0) > 1, "two MTP layers or more", "mtp_num_layers")
+    yield from requires(job, "mtp_normalize_loss_by_main_tokens", "calculate_per_token_loss")
+
+
+def attention_is_sound(job: Job) -> Problems:
+    m = job.megatron
+    heads, groups = m.num_attention_heads, m.num_query_groups
+    if m.multi_latent_attention and groups != heads:
+        message = "Latent attention has a key and a value for each head."
+        yield error(["num_query_groups", "num_attention_heads"], message, {"num_query_groups": heads})
+    elif heads % groups:
+        message = "The heads must divide evenly among the query groups."
+        fix = {"num_query_groups": math.gcd(heads, groups)}
+        yield error(["num_query_groups", "num_attention_heads"], message, fix)
+    rotated = "qk_pos_emb_head_dim" if m.multi_latent_attention else "kv_channels"
+    if job.config.model.position_embedding_type == "rope" and getattr(m, rotated) % 2:
+        message = f"RoPE turns pairs of channels, so {rotated} must be even."
+        yield error([rotated], message, {rotated: getattr(m, rotated) + 1})
+    plain = ("rotary_interleaved", "attention_output_gate", "fused_single_qkv_rope", "add_qkv_bias")
+    for name in (*plain, "qk_l2_norm", "no_rope_freq"):
+        yield from excludes(job, name, "multi_latent_attention")
+    yield from excludes(job, "fused_single_qkv_rope", "attention_output_gate", "qk_l2_norm", "no_rope_freq")
+    yield from excludes(job, "qk_l2_norm", "qk_layernorm")
+    rotary = job.config.model.position_embedding_type == "rope"
+    yield from needs(job, "fused_single_qkv_rope", rotary, "RoPE", "model.position_embedding_type")
+    if m.multi_latent_attention:
+        yield from needs(job, "apply_rope_fusion", m.rope_type == "yarn", "YaRN under MLA", "rope_type")
+        yield from requires(job, "mla_down_proj_fusion", "q_lora_rank")
+
+
+def mamba_is_sound(job: Job) -> Problems:
+    m = job.megatron
+    if "mamba" not in blocks(job):
+        return
+    heads, groups = mamba_heads(job), m.mamba_num_groups
+    if not m.mamba_num_heads and (not heads or 2 * m.hidden_size % m.mamba_head_dim):
+        message = "mamba_head_dim must divide twice the hidden size, unless the number of heads is given."
+        fix = {"mamba_num_heads": round_up(max(heads, 1), groups)}
+        yield error(["mamba_head_dim", "hidden_size", "mamba_num_heads"], message, fix)
+    elif heads % groups:
+        message = "The Mamba heads must divide evenly among their groups."
+        yield error(
+            ["mamba_num_heads", "mamba_num_groups"], message, {"mamba_num_heads": round_up(heads, groups)}
+        )
+    if not m.use_mamba_mem_eff_path:
+        message = (
+            "The other path through a Mamba layer is untested upstream, and our scan replaces only this one."
+        )
+        yield error(["use_mamba_mem_eff_path"], message, off("use_mamba_mem_eff_path"))
+    if m.normalization != "RMSNorm":
+        yield error(["normalization", PATTERN], "Hybrid models use RMSNorm.", {"normalization": "RMSNorm"})
+
+
+def activation_is_sound(job: Job) -> Problems:
+    m, function, gated = job.megatron, job.megatron.activation_func, job.megatron.gated_linear_unit
+    swiglu, keys = function == "silu" and gated, ("activation_func", "gated_linear_unit")
+    fusable = swiglu or (function == "gelu" and (gated or m.add_bias_linear) and not m.num_moe_experts)
+    yield from needs(job, "bias_activation_fusion", fusable, "SwiGLU, or GELU in a dense model", *keys)
+    yield from excludes(job, "bias_activation_fusion", "use_te_activation_func", "glu_linear_offset")
+    yield from needs(
+        job, "use_te_activation_func", function in ("gelu", "silu", "relu"), "GELU, SiLU or ReLU", *keys
+    )
+    yield from needs(job, "activation_func_fp8_input_store", swiglu, "SwiGLU", *keys)
+    yield from requires(job, "activation_func_fp8_input_store", "bias_activation_fusion")
+    relu2 = function == "squared_relu" and not (gated or m.add_bias_linear)
+    yield from needs(
+        job, "use_fused_weighted_squared_relu", relu2, "squared ReLU without gate or bias", *keys
+    )
+    yield from needs(job, "fused_residual_rmsnorm", m.normalization == "RMSNorm", "RMSNorm", "normalization")
+
+    clamp, tanh = "activation_func_clamp_value", "activation_func_tanh_clamp_scale"
+    yield from needs(job, clamp, gated and (m.num_moe_experts or not swiglu), "gated experts", *keys)
+    yield from excludes(job, clamp, tanh, "use_te_activation_func", *["glu_linear_offset"] * swiglu)
+    yield from needs(job, tanh, swiglu or not gated, "SwiGLU, or an activation without a gate", *keys)
+    yield from excludes(job, tanh, "use_te_activation_func")
+    yield from requires(job, f"{tanh}_linear", tanh, "gated_linear_unit")
+
+
+RULES = (depth_is_consistent, attention_is_sound, mamba_is_sound, activation_is_sound)

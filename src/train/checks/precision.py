@@ -1,0 +1,253 @@
+"""The GPU must have the format, and every quantized matrix must be made of whole blocks."""
+
+import math
+from collections.abc import Iterator
+
+from train.checks.layout import CP, ETP, PP, TP, blocks, expert_gtp, expert_tp, mamba_heads
+from train.checks.problem import Fix, conflict, error, warning
+from train.checks.terms import Problems, excludes, is_set, needs, off, requires, reset, round_up
+from train.config.origins import Tier
+from train.job import Job
+from train_models.emulation import NOT_EMULATED, Emulation
+
+_OLDEST_GPU = {"fp8": 8.9, "fp8_ds": 8.9, "fp8_cs": 8.9, "fp8_sc": 9.0, "fp8_mx": 10.0, "nvfp4": 10.0}
+_BLOCK = {"fp8_mx": 32, "nvfp4": 32}  # NVFP4 scales 16 values, and its GEMM steps over two such blocks.
+_FP8_ROWS = 16
+_TILE = 128  # MXFP8's scales are laid out in tiles of this many rows.
+_ENDS = ("num_layers_at_start_in_bf16", "num_layers_at_end_in_bf16")
+
+
+def _format(job: Job) -> list[str]:
+    return ["fp4", "fp4_recipe"] if job.megatron.fp4 else ["fp8", "fp8_recipe"]
+
+
+def _native_instead(job: Job) -> Fix:
+    has_fp8 = (job.config.hw.capability or 0) >= _OLDEST_GPU["fp8_cs"]
+    if all(job.origin(key).tier <= Tier.RECIPE for key in _format(job)):
+        return ["precision=fp8_cs" if has_fp8 else "precision=bf16"]
+    return {
+        **reset(job, "fp4"),
+        **({"fp8": "hybrid", "fp8_recipe": "tensorwise"} if has_fp8 else off("fp8", "fp8_recipe")),
+    }
+
+
+def gpu_has_the_format(job: Job) -> Problems:
+    hw, m = job.config.hw, job.megatron
+    if not job.quantized or job.emulated:
+        return
+    capability, needed = hw.capability or 0, _OLDEST_GPU[job.precision]
+    if m.transformer_impl == "local":
+        message = (
+            f"Native {job.precision} needs a GPU and Transformer Engine. It can be emulated without them."
+        )
+        yield error([*_format(job), "hw.name", "transformer_impl"], message, {"precision.emulate": True})
+    elif capability < needed or (job.precision == "fp8_mx" and capability >= 12):
+        message = (
+            f"{hw.description} has no {job.precision}, which came with compute capability {needed}. "
+            "precision.emulate=true gives its rounding without its speed."
+        )
+        yield error([*_format(job), "hw.name"], message, _native_instead(job))
+
+
+def formats_agree(job: Job) -> Problems:
+    m = job.megatron
+    yield from excludes(job, "fp8", "fp4")
+    dtype = "bfloat16" if m.bf16 else "float32"
+    for name in ("params_dtype", "pipeline_dtype"):
+        if getattr(m, name) != dtype and not (name == "pipeline_dtype" and m.fp32_residual_connection):
+            yield error([name, "bf16"], f"{name} must be that of the precision, {dtype}.", {name: dtype})
+    if job.quantized and not m.bf16:
+        yield error(["bf16", *_format(job)], "FP8 and FP4 quantize a BF16 model.", {"bf16": True})
+    for name, default in (("fp8", "tensorwise"), ("fp4", "nvfp4")):
+        recipe, held, gathered = f"{name}_recipe", f"{name}_param", f"{name}_param_gather"
+        custom = getattr(m, recipe) == "custom" and not getattr(m, f"{name}_quantizer_factory")
+        if getattr(m, name) and (custom or getattr(m, recipe) is None):
+            yield error(
+                [recipe, name], f"{name} needs a recipe, and a custom one its factory.", {recipe: default}
+            )
+        if getattr(m, held) != getattr(m, gathered):
+            yield conflict([held, gathered], f"{held} and {gathered} go together.", off(held, gathered))
+        sharded = m.use_distributed_optimizer or m.use_megatron_fsdp
+        yield from needs(job, gathered, sharded, "a sharded optimizer", "use_distributed_optimizer")
+    by_blocks = job.precision in _BLOCK or not job.quantized
+    yield from needs(job, "fp8_output_proj", by_blocks, "MXFP8 or NVFP4", *_format(job))
+    by_te = m.cross_entropy_loss_fusion and m.cross_entropy_fusion_impl == "te" and m.fp8_output_proj
+    suits = by_te and not (m.use_mup or job.config.model.hybrid_layer_pattern)
+    yield from needs(
+        job,
+        "cross_entropy_mxfp8_grad",
+        suits,
+        "fp8_output_proj and TE's loss in a GPT model",
+        "fp8_output_proj",
+    )
+
+
+def gathered_weights_fit(job: Job) -> Problems:
+    m, reuse = job.megatron, "reuse_grad_buf_for_mxfp8_param_ag"
+    gathers = job.precision == "fp8_mx" and m.fp8_param_gather
+    yield from needs(job, reuse, gathers, "MXFP8 with fp8_param_gather", "fp8_recipe", "fp8_param_gather")
+    yield from excludes(job, reuse, "grad_buffer_offload")
+    if m.use_megatron_fsdp:
+        first = m.megatron_fsdp_version == 1
+        yield from needs(job, reuse, not first, "DDP or FSDP version 2", "use_megatron_fsdp")
+    elif gathers and not getattr(m, reuse):
+        message = "MXFP8 weights are gathered in BF16, through the gradient buffer."
+        yield conflict([reuse, "fp8_param_gather"], message, {reuse: True})
+    if max(m.gtp_weight_remat_size, expert_gtp(job)) > 1 and job.precision in _BLOCK and not job.emulated:
+        gathered = f"{_format(job)[0]}_param_gather"
+        if not getattr(m, gathered):
+            message = f"GTP gathers {job.precision} weights only as quantized parameters."
+            yield conflict(
+                [gathered, "gtp_weight_remat_size"], message, {gathered: True}, {"parallel.gtp": 1}
+            )
+
+
+def some_layers_are_quantized(job: Job) -> Problems:
+    m, switch = job.megatron, "first_last_layers_bf16"
+    if not (job.quantized and m.first_last_layers_bf16):
+        return
+    yield from needs(
+        job, switch, job.precision != "fp8_ds", "a recipe other than delayed scaling", "fp8_recipe"
+    )
+    counts = [getattr(m, name) for name in _ENDS]
+    if sum(counts) >= m.num_layers:
+        message = "The BF16 layers at the two ends leave none to quantize."
+        fewer = {name: min(count, (m.num_layers - 1) // 2) for name, count in zip(_ENDS, counts, strict=True)}
+        yield conflict([switch, *_ENDS, "num_layers"], message, fewer)
+    elif (
+        m.fp8 and not job.emulated and max(counts) > (most := m.num_layers // m.pipeline_model_parallel_size)
+    ):
+        message = f"Megatron keeps at most one pipeline rank's {most} layers in BF16 at each end."
+        yield conflict([*_ENDS, PP], message, {name: min(getattr(m, name), most) for name in _ENDS})
+
+
+def attention_can_be_quantized(job: Job) -> Problems:
+    m, name = job.megatron, "fp8_dot_product_attention"
+    yield from requires(job, "fp8_multi_head_attention", name)
+    for fused in ("use_fused_mla_q_uproj", "use_fused_mla_kv_rope_quant"):
+        by_blocks = job.precision == "fp8_mx" or (m.fp4 and fused.endswith("quant"))
+        yield from needs(
+            job, fused, by_blocks and not m.attention_dropout, "MXFP8, and no attention dropout", "fp8_recipe"
+        )
+        yield from requires(job, fused, name)
+    if not job.quantized or job.emulated:
+        return
+    yield from needs(
+        job, name, job.precision != "fp8_sc", "a recipe other than blockwise, which ignores it", *_format(job)
+    )
+    by_cudnn = m.attention_backend in ("auto", "fused")
+    yield from needs(
+        job, name, by_cudnn, "cuDNN attention: no other backend trains in FP8", "attention_backend"
+    )
+    if (job.config.hw.capability or 0) < 10 and job.precision != "fp8_sc":
+        delayed = job.precision == "fp8_ds" or job.env.get("NVTE_DPA_FP8_RECIPE") == "DelayedScaling"
+        simple = not (m.window_size or m.multi_latent_attention or m.softmax_type != "vanilla")
+        what = "Blackwell, or delayed scaling with plain causal attention"
+        yield from needs(job, name, delayed and simple, what, *_format(job), "hw.name")
+
+
+def _block(job: Job) -> int:
+    return _BLOCK.get(job.precision, _FP8_ROWS)
+
+
+def tokens_fill_blocks(job: Job) -> Problems:
+    m, parallel = job.megatron, job.config.parallel
+    if not job.quantized or job.emulated:
+        return
+    ranks = parallel.cp * (parallel.tp if m.sequence_parallel else 1)
+    keys = ["seq_length", "micro_batch_size", *_format(job), *[CP] * (parallel.cp > 1)]
+    keys += [TP, "sequence_parallel"] * bool(m.sequence_parallel)
+
+    def length(rows: int) -> tuple[int, str]:
+        """The nearest length above that gives whole blocks of rows, and the words for it."""
+        step = math.lcm(ranks * rows // math.gcd(rows, job.micro_batch_size), 2 * parallel.cp)
+        above = round_up(job.seq_length, step)
+        return above, f"seq_length could be {f'{above - step} or ' * (above > step)}{above}"
+
+    tiled = job.precision == "fp8_mx"
+    rows = _TILE if tiled and m.tp_comm_overlap else _block(job)
+    tokens = job.seq_length * job.micro_batch_size // ranks
+    if tokens % rows:
+        (above, advice), overlap = length(rows), ["tp_comm_overlap"] * (rows == _TILE)
+        message = f"A rank's micro-batch has {tokens} tokens, and {job.precision} needs a multiple of {rows}: {advice}."
+        yield conflict([*keys, *overlap], message, {"seq_length": above}, off(*overlap))
+    elif tiled and tokens % _TILE and job.env.get("NVTE_NORM_FWD_USE_CUDNN") == "1":
+        above, advice = length(_TILE)
+        message = f"cuDNN fuses a norm with MXFP8's rounding only for multiples of {_TILE} tokens: {advice}."
+        yield warning([*keys, "env.NVTE_NORM_FWD_USE_CUDNN"], message, {"seq_length": above})
+
+
+def _widths(job: Job) -> Iterator[tuple[str, int, int]]:
+    """Each side of a quantized weight: the field that sets it, its size on a rank, and the ranks sharing it."""
+    m, kinds, tp = job.megatron, blocks(job), job.config.parallel.tp
+    whole, heads = ["hidden_size", "moe_latent_size"], m.num_attention_heads
+    if "attn" in kinds and m.multi_latent_attention:
+        whole += ["q_lora_rank", "kv_lora_rank", "qk_pos_emb_head_dim"]
+        yield "v_head_dim", heads * m.v_head_dim // tp, tp
+        yield "qk_head_dim", heads * m.qk_head_dim // tp, tp
+    elif "attn" in kinds:
+        yield "kv_channels", heads * m.kv_channels // tp, tp
+        yield "kv_channels", (heads + 2 * m.num_query_groups) * m.kv_channels // tp, tp
+    yield from ((name, getattr(m, name), 1) for name in whole if getattr(m, name))
+    if "mlp" in kinds:
+        yield "ffn_hidden_size", m.ffn_hidden_size // tp, tp
+    if "moe" in kinds and m.num_moe_experts:
+        yield "moe_ffn_hidden_size", m.moe_ffn_hidden_size // expert_tp(job), expert_tp(job)
+        yield "moe_shared_expert_intermediate_size", (m.moe_shared_expert_intermediate_size or 0) // tp, tp
+    if "mamba" in kinds:
+        inner, states = mamba_heads(job) * m.mamba_head_dim, m.mamba_num_groups * m.mamba_state_dim
+        yield "mamba_head_dim", inner // tp, tp
+        yield "mamba_state_dim", 2 * states // tp, tp
+        yield "mamba_num_heads", (2 * inner + 2 * states + mamba_heads(job)) // tp, tp
+
+
+def weights_fill_blocks(job: Job) -> Problems:
+    if not job.quantized or job.emulated:
+        return
+    for name, width, ranks in _widths(job):
+        if width % _block(job):
+            split = [ETP if name == "moe_ffn_hidden_size" else TP] * (ranks > 1)
+            message = f"{name} gives a rank's weight a side of {width}, and {job.precision} needs a multiple of {_block(job)}."
+            larger = round_up(getattr(job.megatron, name) or 1, _block(job) * ranks)
+            yield conflict([name, *split, *_format(job)], message, {name: larger})
+
+
+def can_be_emulated(job: Job) -> Problems:
+    if not job.emulated:
+        return
+    try:
+        Emulation.from_megatron(job.all_fields, job.env)
+    except (ValueError, AttributeError, TypeError) as reason:  # The latter two for a malformed quant_recipe.
+        fix = reset(job, "fp8_recipe_attrs", "fp4_recipe_attrs", "quant_recipe") or {
+            "precision.emulate": False
+        }
+        yield error(["precision.emulate", *_format(job)], f"Emulation cannot do this: {reason}.", fix)
+    native = ("tp_comm_overlap", "use_transformer_engine_op_fuser", "defer_embedding_wgrad_compute")
+    padded = (
+        "moe_router_padding_for_quantization",
+        "use_grouped_gemm_for_shared_expert",
+        "delay_wgrad_compute",
+    )
+    held = ("fp8_param", "fp8_param_gather", "fp4_param", "fp4_param_gather")
+    for name in (
+        *native,
+        *padded,
+        *held,
+        *NOT_EMULATED,
+        "gtp_weight_remat_size",
+        "expert_gtp_weight_remat_size",
+    ):
+        if is_set(job, name):
+            yield conflict([name, "precision.emulate"], f"{name} is not emulated.", off(name))
+
+
+RULES = (
+    gpu_has_the_format,
+    formats_agree,
+    gathered_weights_fit,
+    some_layers_are_quantized,
+    attention_can_be_quantized,
+    tokens_fill_blocks,
+    weights_fill_blocks,
+    can_be_emulated,
+)
