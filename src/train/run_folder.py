@@ -3,14 +3,21 @@
 import json
 import math
 import os
+import socket
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import cache, reduce
 from itertools import count
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import yaml
 
 from train.config import keys
+from train.config.compose import compose
 from train.config.schema import Config
 from train.errors import ConfigError
 from train.job import Job
@@ -47,21 +54,47 @@ class RunFolder:
         """What the workers want the user to read. The console shows each line."""
         return self.logs / "run.log"
 
+    @property
+    def checkpoints(self) -> Path:
+        return self.path / "checkpoints"
+
+    def log(self, rank: int) -> Path:
+        return self.logs / f"rank-{rank}.log"
+
+    def error(self, rank: int) -> Path:
+        """Why a rank gave up, in its own words."""
+        return self.logs / f"rank-{rank}.error"
+
     def write_job(self, job: Job) -> None:
         tree = keys.nest(job.values)
         tree |= {section: tree.pop(section) for section in keys.OPEN_SECTIONS}
         write_text(self.config, yaml.safe_dump({"version": FORMAT_VERSION} | tree, sort_keys=False))
 
     def read_job(self) -> Job:
-        tree = yaml.safe_load(self.config.read_text(encoding="utf-8"))
-        if tree.get("version", 0) > FORMAT_VERSION:
-            raise ConfigError(f"{self.config} has format version {tree['version']}. Upgrade Hydratron.")
+        """Keys that were added after the file was written take their defaults."""
+        try:
+            tree = yaml.safe_load(self.config.read_text(encoding="utf-8"))
+            if tree["version"] > FORMAT_VERSION:
+                raise ConfigError(f"{self.config} has format version {tree['version']}. Upgrade Hydratron.")
+        except (OSError, UnicodeError, yaml.YAMLError, KeyError, TypeError) as error:
+            cause = error.strerror if isinstance(error, OSError) else "it is not a run's config"
+            raise ConfigError(f"{self.config} cannot be read: {cause}.") from None
+        for key in keys.OWN_KEYS:
+            *sections, name = key.split(".")
+            section = reduce(lambda branch, part: branch.setdefault(part, {}), sections, tree)
+            if name not in section:
+                section[name] = _defaults()[key]
         return Job(keys.build(Config, tree))
 
     def read_metrics(self) -> list[dict[str, Any]]:
         """Leaves out a last line that a killed run did not finish."""
         text = self.metrics.read_text(encoding="utf-8") if self.metrics.exists() else ""
         return [json.loads(line) for line in text.split("\n")[:-1]]
+
+
+@cache
+def _defaults() -> dict[str, Any]:
+    return keys.flatten(compose("hw=cpu"))
 
 
 def claim_folder(config: Config) -> RunFolder:
@@ -84,11 +117,49 @@ def claim_folder(config: Config) -> RunFolder:
     return RunFolder(path)
 
 
+@contextmanager
+def locked(folder: RunFolder, patience: float = 0) -> Iterator[None]:
+    """Keep other runs out. The kernel frees the lock however its holder ends, so none is ever stale."""
+    try:
+        folder.logs.mkdir(exist_ok=True)
+        descriptor = os.open(folder.logs / "lock", os.O_RDWR | os.O_CREAT, 0o666)
+    except OSError as error:
+        raise ConfigError(f"{folder.path} cannot be written: {error.strerror}. Set hydra.run.dir.") from None
+    with open(descriptor, "r+b", buffering=0) as file:
+        deadline = time.monotonic() + patience
+        while not _take(file, folder):
+            if time.monotonic() >= deadline:
+                holder = file.read().decode(errors="replace") or "another process"
+                raise ConfigError(
+                    f"{folder.path} is in use by {holder}. Stop it, or set another hydra.run.dir."
+                )
+            time.sleep(0.2)
+        with suppress(OSError):
+            file.truncate()
+            file.write(f"process {os.getpid()} on {socket.gethostname()}".encode())
+        yield
+
+
+def _take(file: IO[bytes], folder: RunFolder) -> bool:
+    import fcntl  # Windows has none, and still composes and plans.
+
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except (BlockingIOError, PermissionError):
+        return False
+    except OSError:
+        print(f"warning: {folder.path} cannot be locked here. Start no other run in it.", file=sys.stderr)
+    return True
+
+
 def write_text(path: Path, text: str) -> None:
     """A reader sees the old file or the new one, never a part."""
     partial = path.with_name(f".{path.name}.{os.getpid()}")
-    partial.write_text(text, encoding="utf-8")
-    partial.replace(path)
+    try:
+        partial.write_text(text, encoding="utf-8")
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
 
 
 def strict_json(value: Any) -> Any:

@@ -1,44 +1,60 @@
 """The process of one rank: `python -m train.engine.worker RUN_FOLDER`. It reads the resolved config."""
 
+import ctypes
+import faulthandler
 import os
+import signal
 import sys
 import traceback
+from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
+from typing import NoReturn
 
 from train.errors import ConfigError, RunError
+from train.job import Job
+from train.launch.local import SUPERVISOR
 from train.run_folder import RunFolder, write_text
+from train.stopping import STOPPED
+
+_PR_SET_PDEATHSIG = 1
 
 
-def _send_output_to(path: Path) -> None:
-    """By file descriptor, so that the native libraries' output goes there too."""
-    with open(path, "ab") as log:
-        for descriptor in (1, 2):
-            os.dup2(log.fileno(), descriptor)
+def _die_with_supervisor() -> None:
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
+    if os.getppid() != int(os.environ.get(SUPERVISOR, os.getppid())):
+        os._exit(1)
 
 
-def main(folder: RunFolder) -> int:
-    rank = os.environ.get("RANK", "0")
-    log = folder.logs / f"rank-{rank}.log"
-    _send_output_to(log)
+def _train(job: Job, folder: RunFolder) -> int:
+    from train.engine.run import run_rank
+
+    return 0 if run_rank(job, folder) else STOPPED
+
+
+def main(work: Callable[[Job, RunFolder], int | None] = _train) -> NoReturn:
+    """`work` may return an exit status. Its error is left in the folder, for the supervisor."""
+    _die_with_supervisor()
+    faulthandler.enable()
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    folder, rank = RunFolder(Path(sys.argv[1])), int(os.environ.get("RANK", 0))
     try:
         job = folder.read_job()
         if not job.on_gpu:  # Megatron would pick up an installed Transformer Engine, which needs CUDA.
             sys.modules["transformer_engine"] = None  # type: ignore[assignment]
-        from train.engine.run import run_rank
-
-        run_rank(job, folder)
+        status = work(job, folder) or 0
     except Exception as error:
-        traceback.print_exc()
-        expected = isinstance(error, ConfigError | RunError)
-        cause = "".join(traceback.format_exception_only(error)).strip()
-        message = str(error) if expected else f"Rank {rank} failed: {cause}\nThe traceback is in {log}."
-        write_text(log.with_suffix(".error"), message)
-        return 1
-    return 0
+        status, cause = 1, "".join(traceback.format_exception_only(error)).strip()
+        unexpected = f"Rank {rank} failed: {cause}\nThe traceback is in {folder.log(rank)}."
+        with suppress(OSError):  # The disk may be full.
+            write_text(
+                folder.error(rank), str(error) if isinstance(error, ConfigError | RunError) else unexpected
+            )
+            traceback.print_exc()
+    with suppress(OSError):
+        sys.stdout.flush()
+    os._exit(status)  # An orderly exit could wait for ever on other ranks' collectives, or on data loaders.
 
 
 if __name__ == "__main__":
-    status = main(RunFolder(Path(sys.argv[1])))
-    sys.stdout.flush()
-    if status:  # An orderly exit could wait for ever on the collectives of the other ranks.
-        os._exit(status)
+    main()

@@ -1,8 +1,10 @@
 """Show a run on the console by following the files that its workers write."""
 
 import json
+import os
+import shlex
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -10,11 +12,12 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 from rich.text import Text
 
+from train.config.keys import override
 from train.job import Job
 from train.launch.result import Result
 from train.run_folder import RunFolder
 
-_POLL_SECONDS = 0.1
+POLL_SECONDS = 0.1
 _PRINTED_STEPS = 10  # For a short run. A long one prints every `_LONGEST_SILENCE` steps.
 _LONGEST_SILENCE = 100
 _FORMATS = {
@@ -37,42 +40,43 @@ def describe(record: dict[str, Any]) -> str:
 
 
 class _Tail:
-    """The complete lines that were added to a file since the last look."""
+    """The complete lines that were added to a file since the last look. A replaced file is all new."""
 
     def __init__(self, path: Path) -> None:
         self._path = path
-        self._position = self._size()
+        self._inode, self._position = (path.stat().st_ino, path.stat().st_size) if path.exists() else (0, 0)
 
-    def _size(self) -> int:
-        return self._path.stat().st_size if self._path.exists() else 0
-
-    def new_lines(self) -> Iterator[str]:
-        self._position = min(self._position, self._size())
-        if self._position < self._size():
+    def new_lines(self) -> list[str]:
+        try:
             with open(self._path, "rb") as file:
+                if (inode := os.fstat(file.fileno()).st_ino) != self._inode:
+                    self._inode, self._position = inode, 0
                 file.seek(self._position)
                 *lines, _ = file.read().split(b"\n")
-            self._position += sum(len(line) + 1 for line in lines)
-            yield from (line.decode() for line in lines)
+        except OSError:
+            return []
+        self._position += sum(len(line) + 1 for line in lines)
+        return [line.decode(errors="replace") for line in lines]
 
 
-def follow(job: Job, folder: RunFolder, console: Console, until: Callable[[], bool]) -> None:
+def follow(job: Job, folder: RunFolder, console: Console, first_step: int, until: Callable[[], bool]) -> None:
     steps = job.config.steps
     every = min(max(steps // _PRINTED_STEPS, 1), _LONGEST_SILENCE)
     metrics, notices = _Tail(folder.metrics), _Tail(folder.notices)
     columns = (TextColumn("{task.description}"), BarColumn(), MofNCompleteColumn(), TimeRemainingColumn())
     with Progress(*columns, console=console, refresh_per_second=4) as bar:
-        task = bar.add_task("starting", total=steps)
+        task = bar.add_task("starting", total=steps, completed=first_step - 1)
         finished = False
         while not finished:
-            time.sleep(_POLL_SECONDS)
+            time.sleep(POLL_SECONDS)
             finished = until()
             for line in notices.new_lines():
                 console.print(Text(line), soft_wrap=True)
             for record in map(json.loads, metrics.new_lines()):
-                step = record["step"]
+                if (step := record["step"]) < first_step:
+                    continue
                 bar.update(task, completed=step, description=f"loss {float(record['loss']):.4f}")
-                if step in (1, steps) or step % every == 0 or "val_loss" in record:
+                if step in (first_step, steps) or step % every == 0 or "val_loss" in record:
                     console.print(f"step {step:>{len(str(steps))}}  {describe(record)}", soft_wrap=True)
 
 
@@ -81,3 +85,6 @@ def show_result(result: Result, console: Console) -> None:
         Console(stderr=True).print(Text(result.error), soft_wrap=True)
     labels = f" ({', '.join(result.labels)})" if result.labels else ""
     console.print(Text(f"{result.status} at step {result.step}{labels}: {result.folder}"), soft_wrap=True)
+    if result.status != "done" and any(RunFolder(result.folder).checkpoints.glob("step-*[0-9]")):
+        again = shlex.quote(override("hydra.run.dir", str(result.folder)))
+        console.print(Text(f"To resume, run the same command with {again}"), soft_wrap=True)

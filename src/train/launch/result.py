@@ -1,19 +1,26 @@
 """How a run ended."""
 
+import json
+import os
 import statistics
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, fields, replace
 from pathlib import Path
 from typing import Any, Literal
 
 from train.job import Job
+from train.launch.failures import first_cause, reported_failures
 from train.run_folder import FORMAT_VERSION, RunFolder, write_json
+from train.stopping import STOPPED
+
+# A signal leaves a run `stopped`. Under Slurm it is first `submitted`, or in a dry run only `written`.
+Status = Literal["done", "failed", "stopped", "submitted", "written"]
 
 
 @dataclass(frozen=True)
 class Result:
     """The content of `result.json`. Speeds are medians over the second half of the steps."""
 
-    status: Literal["done", "failed"]
+    status: Status
     folder: Path
     labels: list[str]
     error: str | None
@@ -25,21 +32,24 @@ class Result:
     tflops_per_gpu: float | None
     mfu: float | None
     memory_gib: float | None
+    job_id: str | None = None  # Slurm's.
 
     @property
     def ok(self) -> bool:
-        return self.status == "done"
+        return self.status in ("done", "submitted", "written")
 
 
-def _first_error(folder: RunFolder, exit_status: int) -> str:
-    """The rank that failed first has the cause; the others only lost their partner."""
-    errors = sorted(folder.logs.glob("rank-*.error"), key=lambda path: path.stat().st_mtime_ns)
-    if errors:
-        return errors[0].read_text(encoding="utf-8").strip()
-    return f"The workers ended with status {exit_status}. Their output is in {folder.logs}."
+def conclude(job: Job, folder: RunFolder, exit_status: int, error: str | None = None) -> Result:
+    """After the workers have ended. The error, unless it is given, is the first that they wrote."""
+    status: Status = "done" if exit_status == 0 else "stopped" if exit_status == STOPPED else "failed"
+    if status == "failed" and not error:
+        error = first_cause(reported_failures(folder, range(job.all_gpus)))
+    return write_result(job, folder, status, error)
 
 
-def conclude(job: Job, folder: RunFolder, exit_status: int) -> Result:
+def write_result(
+    job: Job, folder: RunFolder, status: Status, error: str | None = None, job_id: str | None = None
+) -> Result:
     records = folder.read_metrics()
 
     def last(name: str) -> Any:
@@ -50,10 +60,10 @@ def conclude(job: Job, folder: RunFolder, exit_status: int) -> Result:
         return statistics.median(values) if values else None
 
     result = Result(
-        status="failed" if exit_status else "done",
+        status=status,
         folder=folder.path,
         labels=job.labels,
-        error=_first_error(folder, exit_status) if exit_status else None,
+        error=error,
         step=last("step") or 0,
         loss=last("loss"),
         val_loss=last("val_loss"),
@@ -62,6 +72,29 @@ def conclude(job: Job, folder: RunFolder, exit_status: int) -> Result:
         tflops_per_gpu=steady("tflops_per_gpu"),
         mfu=steady("mfu"),
         memory_gib=last("memory_gib"),
+        job_id=job_id or os.environ.get("SLURM_JOB_ID"),
     )
-    write_json(folder.result, {"version": FORMAT_VERSION} | asdict(result) | {"folder": str(folder.path)})
+    try:
+        write_json(folder.result, result_to_dict(result))
+    except OSError as full:
+        cause = f"{folder.result} cannot be written: {full.strerror}."
+        return replace(result, status="failed", error="\n".join(filter(None, [error, cause])))
     return result
+
+
+def read_result(folder: RunFolder) -> Result | None:
+    """None while a run is under way, or if it was killed."""
+    try:
+        return load_result(json.loads(folder.result.read_text(encoding="utf-8")) | {"folder": folder.path})
+    except (OSError, ValueError):
+        return None
+
+
+def result_to_dict(result: Result) -> dict[str, Any]:
+    return {"version": FORMAT_VERSION} | asdict(result) | {"folder": str(result.folder)}
+
+
+def load_result(stored: dict[str, Any]) -> Result:
+    """A field that an earlier release did not write is None."""
+    values: dict[str, Any] = {field.name: stored.get(field.name) for field in fields(Result)}
+    return Result(**values | {"folder": Path(stored["folder"])})

@@ -1,0 +1,9 @@
+# Running again in the same folder resumes from its newest complete checkpoint.
+every: 1000 # steps; also after the last one, and on a signal to stop. 0 saves nothing at all.
+every_minutes: 60 # the longest time between two saves, for runs with slow steps. 0 counts only steps.
+keep: 2 # the newest ones; null keeps all
+overlap: true # write from host memory while training goes on
+
+load: null # another run's folder, or one of its checkpoints, to go on from
+weights_only: false # take only the weights of `load`, and start at step 1
+allow_changes: false # go on although the schedule, the seed or the data differ from the checkpoint's

@@ -1,0 +1,104 @@
+"""Megatron's distributed checkpoint files, written by a thread that needs no other rank and no GPU."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import torch.distributed as dist
+from megatron.core import dist_checkpointing
+from megatron.core.dist_checkpointing.core import CheckpointingConfig, save_config
+from megatron.core.dist_checkpointing.mapping import ShardedObject, ShardedTensor
+from megatron.core.dist_checkpointing.strategies.torch import mcore_to_pyt_state_dict
+from torch.distributed.checkpoint import CheckpointException, DefaultSavePlanner, FileSystemWriter
+
+from train.errors import RunError
+
+
+def gather(value: Any) -> list[Any]:
+    """Every rank's value, on the first rank. The others get an empty list."""
+    if dist.get_world_size() == 1:
+        return [value]
+    values = [None] * dist.get_world_size() if dist.get_rank() == 0 else None
+    dist.gather_object(value, values)
+    return values or []
+
+
+def from_first_rank[Value](compute: Callable[[], Value]) -> Value:
+    values: list[Any] = [compute() if dist.get_rank() == 0 else None]
+    if dist.get_world_size() > 1:
+        dist.broadcast_object_list(values)
+    return values[0]
+
+
+def _scatter(values: list[Any]) -> Any:
+    received = values[:1] or [None]
+    if dist.get_world_size() > 1:
+        dist.scatter_object_list(received, values or None)
+    return received[0]
+
+
+def _root_cause(error: BaseException) -> str:
+    """PyTorch reports a full disk as a fault of its own, with the real one behind it."""
+    if isinstance(error, CheckpointException):
+        return _root_cause(next(iter(error.failures.values()))[0])
+    if isinstance(error, OSError):
+        return error.strerror or str(error)
+    behind = error.__cause__ or error.__context__
+    return _root_cause(behind) if behind else str(error).partition("\n")[0] or repr(error)
+
+
+class Writer:
+    """All ranks call `start` and `finish` together, and may train in between."""
+
+    def __init__(self) -> None:
+        self._thread = ThreadPoolExecutor(1, "checkpoint")
+        self._plan: Any = None  # What a rank writes is the same at each save, so it is agreed once.
+        self._metadata: Any = None
+
+    def start(self, path: Path, pieces: Iterable[ShardedTensor], objects: Iterable[ShardedObject]) -> None:
+        by_key: dict[str, list[ShardedTensor]] = defaultdict(list)
+        for piece in pieces:
+            by_key[piece.key].append(piece)
+        planner = DefaultSavePlanner(flatten_state_dict=False, flatten_sharded_tensors=False)
+        planner.set_up_planner(mcore_to_pyt_state_dict(by_key) | {o.unique_key: [o.data] for o in objects})
+        # Copying ahead would use CUDA, which no other thread may do while a graph is being captured.
+        self._storage = storage = FileSystemWriter(path, per_thread_copy_ahead=0)
+        if self._plan is None:
+            if plans := gather(planner.create_local_plan()):
+                # This drops replicas, and checks that the pieces cover each tensor exactly once.
+                plans, self._metadata = planner.create_global_plan(plans)
+            self._plan = _scatter(storage.prepare_global_plan(plans))
+
+        def write() -> Any:
+            try:
+                path.mkdir(parents=True, exist_ok=True)
+                return storage.write_data(self._plan, planner).wait()
+            except Exception as error:
+                return _root_cause(error)
+
+        self._written = self._thread.submit(write)
+
+    @property
+    def busy(self) -> bool:
+        return not self._written.done()
+
+    def finish(self) -> None:
+        """Wait for all ranks' files. The first rank adds the index, or raises `OSError` for any of them."""
+        results = gather(self._written.result())
+        for rank, result in enumerate(results):
+            if isinstance(result, str):
+                raise OSError(None, f"{result} (rank {rank})")
+        if results:
+            self._storage.finish(self._metadata, results)
+            save_config(CheckpointingConfig("torch_dist"), str(self._storage.path))
+
+
+def read(path: Path, wanted: dict[str, Any]) -> dict[str, Any]:
+    """Fill sharded tensors in place. The answer also has the objects, and the state common to all ranks."""
+    try:
+        return dict(dist_checkpointing.load(wanted, str(path), validate_access_integrity=False))
+    except (Exception, CheckpointException) as error:
+        cause = _root_cause(error)[:300]
+        raise RunError(f"The checkpoint {path} cannot be read: {cause}") from error

@@ -1,0 +1,16 @@
+"""The `checkpoint` keys."""
+
+from dataclasses import dataclass
+
+from train.config.kinds import Amount, Count, Natural
+
+
+@dataclass(frozen=True)
+class Checkpointing:
+    every: Natural
+    every_minutes: Amount
+    keep: Count | None
+    overlap: bool
+    load: str | None
+    weights_only: bool
+    allow_changes: bool

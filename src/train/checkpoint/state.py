@@ -1,0 +1,114 @@
+"""A rank's weights and optimizer state, copied to and from host memory one parameter at a time."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from megatron.core.dist_checkpointing.mapping import ShardedTensor
+from torch import Tensor
+
+from train.checkpoint import files
+from train.checkpoint.places import Place, places_of
+from train.engine.trainer import Trainer
+from train_models.upstream import checkpoint as upstream
+from train_models.upstream.modules import assign
+
+
+@dataclass(frozen=True)
+class _Slot:
+    """A run of one tensor's elements."""
+
+    place: Place
+    start: int
+    size: int
+    read: Callable[[], Tensor]
+    write: Callable[[Tensor], None]
+    prefix: str = ""
+
+    def snapshot(self) -> Iterator[ShardedTensor]:
+        plain = self.place.to_plain(self.read().detach().flatten(), self.start)
+        return self.place.pieces(plain.to("cpu", copy=True), self.start, self.prefix)
+
+    def blank(self) -> tuple[list[ShardedTensor], Callable[[], None]]:
+        """Pieces to fill, and the function that then puts them to use."""
+        plain = torch.zeros(self.size, dtype=torch.promote_types(self.place.dtype, torch.float32))
+        pieces = list(self.place.pieces(plain, self.start, self.prefix))
+        return pieces, lambda: self.write(self.place.from_plain(plain, self.start))
+
+
+def _write_parameter(parameter: Any, values: Tensor) -> None:
+    assign(parameter, values.to(parameter.device).view(parameter.shape))
+
+
+def _write_buffer(buffer: Tensor, dtype: torch.dtype, values: Tensor) -> None:
+    """In the type it was built with: Megatron casts the experts' bias to BF16 and later back."""
+    buffer.data = values.to(buffer.device, dtype).view(buffer.shape)
+
+
+class TrainingState:
+    """The weights that it reads are the optimizer's FP32 ones, from which the model's own follow."""
+
+    def __init__(self, chunks: list[Any]) -> None:
+        """Takes bare chunks, since FSDP's wrapper hides their shapes."""
+        self.chunks, self._places = chunks, [places_of(chunk) for chunk in chunks]
+        self._trainer: Trainer | None = None
+        self._shares: list[dict[str, upstream.Share]] = [{} for _ in chunks]
+
+    def attach(self, trainer: Trainer) -> None:
+        self._trainer = trainer
+        self._shares = [upstream.owned_shares(wrapped, trainer.optimizer) for wrapped in trainer.model]
+
+    def _slots(self, moments: Sequence[str] = ()) -> Iterator[_Slot]:
+        for chunk, places, shares in zip(self.chunks, self._places, self._shares, strict=True):
+            parameters, buffers = dict(chunk.named_parameters()), dict(chunk.named_buffers())
+            for name, place in places.items():
+                if share := shares.get(name):
+                    run = (place, share.start, share.size)
+                    yield _Slot(*run, share.read_weights, share.write_weights)
+                    for moment in moments:
+                        read, write = partial(share.read_moment, moment), partial(share.write_moment, moment)
+                        yield _Slot(*run, read, write, f"optimizer.state.{moment}.")
+                elif (buffer := buffers.get(name)) is not None:
+                    yield _Slot(
+                        place, 0, buffer.numel(), buffer.detach, partial(_write_buffer, buffer, place.dtype)
+                    )
+                elif not (self._trainer and parameters[name].requires_grad):
+                    whole = parameters[name]
+                    yield _Slot(place, 0, whole.numel(), whole.float, partial(_write_parameter, whole))
+
+    def describe_optimizer(self) -> dict[str, Any]:
+        assert self._trainer
+        moments = {
+            moment for shares in self._shares for share in shares.values() for moment in share.moments()
+        }
+        return {"moments": sorted(moments), "updates": upstream.count_updates(self._trainer.optimizer)}
+
+    def snapshot(self) -> list[ShardedTensor]:
+        slots = self._slots(self.describe_optimizer()["moments"])
+        return [piece for slot in slots if not slot.place.is_copy for piece in slot.snapshot()]
+
+    def load(self, path: Path, optimizer: dict[str, Any] | None = None) -> None:
+        """The weights of a checkpoint, and its optimizer's state where that is described."""
+        blanks = [slot.blank() for slot in self._slots(optimizer["moments"] if optimizer else ())]
+        files.read(path, {"pieces": [piece for pieces, _ in blanks for piece in pieces]})
+        for _, use in blanks:
+            use()
+        if optimizer and self._trainer:
+            upstream.set_updates(self._trainer.optimizer, optimizer["updates"])
+        self._publish()
+
+    def set_weights(self, fill: Callable[[ShardedTensor], None]) -> None:
+        """From another source. `fill` writes a piece's `data`, with gate and up rows in the plain order."""
+        for slot in self._slots():
+            pieces, use = slot.blank()
+            for piece in pieces:
+                fill(piece)
+            use()
+        self._publish()
+
+    def _publish(self) -> None:
+        if self._trainer:
+            upstream.publish_weights(self._trainer.model, self._trainer.optimizer)

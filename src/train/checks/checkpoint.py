@@ -1,0 +1,186 @@
+"""A run must fit the checkpoint that it starts from, and be able to save."""
+
+import os
+import shutil
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+from train.checkpoint import store
+from train.checks.data import conflicts_with
+from train.checks.problem import Problem, error, warning
+from train.config import keys
+from train.config.origins import Tier
+from train.errors import ConfigError
+from train.estimate.parameters import count_parameters
+from train.job import Job
+from train.run_folder import RunFolder
+
+_BYTES_PER_PARAMETER = 12  # FP32 weights, and Adam's two moments.
+
+# Keys under `model` that leave the meaning of its weights alone. All others must equal the checkpoint's.
+_INCIDENTAL = (
+    "name", "pretraining_seq_length", "max_position_embeddings", "make_vocab_size_divisible_by",
+    "init_method_std", "first_dense_layers", "moe_router_dtype",
+)  # fmt: skip
+_TUNABLE = (
+    "hidden_dropout", "attention_dropout", "moe_aux_loss_coeff", "moe_router_load_balancing_type",
+    "moe_router_bias_update_rate", "mtp_loss_scaling_factor", "rotary_base", "rope_scaling",
+    "rope_scaling_factor", "rope_type", "rotary_scaling_factor", "original_max_position_embeddings",
+    "beta_fast", "beta_slow", "mscale", "mscale_all_dim",
+)  # fmt: skip
+_PREDICTION = ("mtp_num_layers", "mtp_use_repeated_layer", "mtp_hybrid_override_pattern")
+# Megatron's fields that change the meaning of weights, and have no key under `model`.
+_ARCHITECTURE_FIELDS = (
+    "layernorm_zero_centered_gamma", "rotary_interleaved", "attention_output_gate", "moe_shared_expert_gate",
+    "softmax_type", "apply_residual_connection_post_layernorm",
+)  # fmt: skip
+# The step is the position in the data, and moments belong to one kind of optimizer.
+_FIXED = ("global_batch_size", "seq_length", "optimizer", "grpo.enabled")
+_FIXED_IN_GRPO = ("grpo.prompts_per_step", "grpo.answers_per_prompt")
+_COURSE = (
+    "seed", "optim.lr", "optim.min_lr", "optim.warmup_steps", "optim.decay_steps", "optim.schedule",
+    "optim.cooldown_fraction", "optim.weight_decay", "optim.clip_grad", "adam_beta1", "adam_beta2",
+    "adam_eps", "moe_mlp_glu_interleave_size", "moe_shared_expert_glu_interleave_size", "grpo.prompts",
+    *(f"model.{name}" for name in _TUNABLE),
+)  # fmt: skip
+
+
+def _own_folder(job: Job) -> Path | None:
+    context = job.config.context
+    return context.run_dir if context.run_dir_chosen else None
+
+
+def _trains(job: Job) -> bool:
+    return job.config.action in ("train", "grpo", "verify", "plan")
+
+
+def _value(job: Job, key: str) -> Any:
+    return job.values[key] if key in keys.OWN_KEYS else getattr(job.megatron, key)
+
+
+def _essence(job: Job, key: str) -> Any:
+    """Without what two equal models may state differently."""
+    if key in ("model.hybrid_layer_pattern", "model.moe_layer_freq"):
+        return job.layers
+    if key == "optim.decay_steps" and job.config.optim.schedule == "constant":
+        return None
+    return _value(job, key) or None
+
+
+def _differences(job: Job, saved: Job, names: Iterable[str]) -> dict[str, Any]:
+    """The checkpoint's values, for the keys that differ."""
+    differing = [key for key in names if _essence(job, key) != _essence(saved, key)]
+    return {key: _value(saved, key) for key in differing if _value(job, key) != _value(saved, key)}
+
+
+def _conflict(job: Job, old: dict[str, Any], headline: str, advice: str) -> Problem:
+    lines = [
+        f"  {k}: {keys.spell(v)} in the checkpoint, {keys.spell(_value(job, k))} now" for k, v in old.items()
+    ]
+    return error(old, "\n".join([headline, *lines, advice]), old)
+
+
+def _architecture(job: Job, source: store.Checkpoint) -> Iterator[Problem]:
+    # The prediction layers may be left behind where only weights are taken.
+    dropped = _PREDICTION if source.weights_only and not job.megatron.mtp_num_layers else ()
+    free = {f"model.{name}" for name in (*_INCIDENTAL, *_TUNABLE, *dropped)}
+    names = [key for key in keys.OWN_KEYS if key.startswith("model.") and key not in free]
+    if old := _differences(job, source.job, [*names, *_ARCHITECTURE_FIELDS]):
+        advice = f"It was saved by model={source.job.config.model.name}."
+        if source.path.parent.parent == _own_folder(job):
+            advice += " To start a new run instead, set another hydra.run.dir."
+        yield _conflict(job, old, f"The model differs from the one in {source.path}:", advice)
+
+
+def _course(job: Job, source: store.Checkpoint) -> Iterator[Problem]:
+    saved, own = source.job, source.path.parent.parent == _own_folder(job)
+    if old := _differences(job, saved, _FIXED + _FIXED_IN_GRPO * bool(job.config.grpo.enabled)):
+        advice = (
+            "A new run can still take its weights, with checkpoint.load and checkpoint.weights_only=true."
+        )
+        yield _conflict(job, old, f"The run cannot go on from {source.path} with these changed:", advice)
+    if not job.config.checkpoint.allow_changes and (old := _differences(job, saved, _COURSE)):
+        advice = "If that is meant, add checkpoint.allow_changes=true."
+        yield _conflict(job, old, f"The run would not go on as it began in {source.path}:", advice)
+    if job.config.steps < source.step or (job.config.steps == source.step and not own):
+        fix = {"steps": source.step} if own else {"checkpoint.weights_only": True}
+        yield error(["steps"], f"{source.path} has already taken {source.step} steps.", fix)
+    if job.precision != saved.precision:
+        yield warning(["precision.name"], f"The run goes on in {job.precision}. It was in {saved.precision}.")
+
+
+def _load_is_not_ignored(job: Job, source: store.Checkpoint) -> Iterator[Problem]:
+    load, folder = job.config.checkpoint.load, _own_folder(job)
+    if not load or not folder or source.path.parent.parent != folder:
+        return
+    same = (source.job.config.checkpoint.load, folder, RunFolder(folder).checkpoints, source.path)
+    if os.path.realpath(load) not in (os.path.realpath(path) for path in same if path):
+        message = f"The run would resume from its own {source.path} instead. Set a new hydra.run.dir."
+        yield error(["checkpoint.load"], message, {"checkpoint.load": None})
+
+
+def start_is_sound(job: Job) -> Iterator[Problem]:
+    settings = job.config.checkpoint
+    if not _trains(job):
+        return
+    if settings.weights_only and not settings.load and job.origin("checkpoint.weights_only").tier == Tier.KEY:
+        yield error(["checkpoint.weights_only"], "There is no checkpoint.load to take weights from.",
+                    {"checkpoint.weights_only": False})  # fmt: skip
+    try:
+        if not (source := store.starting_point(job, _own_folder(job))):
+            return
+        source.job  # noqa: B018 - reads it, which may fail.
+    except ConfigError as cause:
+        yield _unusable(job, str(cause))
+        return
+    yield from (warning([], f"{damage} The run uses {source.path.name}.") for damage in source.skipped)
+    yield from _load_is_not_ignored(job, source)
+    yield from _architecture(job, source)
+    continues = not (source.weights_only or job.config.checkpoint.allow_changes or job.config.grpo.enabled)
+    yield from conflicts_with(job, source.manifest["data"], continues)
+    if not source.weights_only:
+        yield from _course(job, source)
+
+
+def _unusable(job: Job, cause: str) -> Problem:
+    load, folder = job.config.checkpoint.load, _own_folder(job)
+    if not load or (folder and str(RunFolder(folder).checkpoints / "step-") in cause):
+        return error([], f"{cause} To start afresh, set another hydra.run.dir.")
+    pretrained = {"pretrained": load} if store.is_hugging_face(Path(load)) else {}
+    return error(["checkpoint.load"], cause, {"checkpoint.load": None} | pretrained)
+
+
+def state_can_be_saved(job: Job) -> Iterator[Problem]:
+    m, settings = job.megatron, job.config.checkpoint
+    unsupported = {
+        "optimizer": m.optimizer not in ("adam", "sgd"),
+        "use_layer_wise_distributed_optimizer": m.use_layer_wise_distributed_optimizer,
+        "moe_single_grouped_weight": m.moe_single_grouped_weight,
+        "moe_single_grouped_bias": m.moe_single_grouped_bias,
+    }
+    if (settings.every or settings.load) and (
+        fields := [name for name, holds in unsupported.items() if holds]
+    ):
+        message = "Checkpoints cannot hold a run with this setting."
+        yield error([*fields, "checkpoint.every"], message, {"checkpoint.every": 0, "checkpoint.load": None})
+
+
+def disk_has_room(job: Job) -> Iterator[Problem]:
+    """A new checkpoint is complete before the oldest goes."""
+    settings, folder = job.config.checkpoint, job.config.context.run_dir
+    if not (settings.every and folder and _trains(job)):
+        return
+    saves = -(-job.config.steps // settings.every)
+    held = min(saves, settings.keep + 1) if settings.keep else saves
+    there = len(list(RunFolder(folder).checkpoints.glob("step-*"))) if _own_folder(job) else 0
+    size = count_parameters(job).total * _BYTES_PER_PARAMETER
+    free = shutil.disk_usage(next(path for path in (folder, *folder.parents) if os.path.exists(path))).free
+    if max(held - there, 1) * size > free:
+        each, room = (f"{amount / 2**30:,.1f} GiB" for amount in (size, free))
+        message = f"The run holds up to {held} checkpoints of {each} each, and its disk has {room} free."
+        yield warning(["checkpoint.every", "checkpoint.keep"], message)
+
+
+RULES = (start_is_sound, state_can_be_saved)
+MACHINE_RULES = (disk_has_room,)

@@ -1,0 +1,104 @@
+"""Run a job whose folder is ready: start its workers, watch them, and start them again if they fail."""
+
+import signal
+import time
+from itertools import count
+from typing import NamedTuple
+
+from rich.console import Console
+from rich.text import Text
+
+from train.checkpoint import store
+from train.exits import DONE, FAILED
+from train.job import Job
+from train.launch import local, progress
+from train.launch.failures import Failure, first_cause
+from train.launch.peers import Peers, free_port
+from train.launch.result import Result, conclude, load_result, result_to_dict
+from train.run_folder import RunFolder
+from train.stopping import STOPPED
+
+
+class _Ending(NamedTuple):
+    """Of one supervisor's workers."""
+
+    stopped: bool
+    failures: list[Failure]
+
+
+class Supervisor:
+    def __init__(
+        self, job: Job, folder: RunFolder, console: Console, peers: Peers, signals: list[int]
+    ) -> None:
+        self._job, self._folder, self._console, self._peers, self._signals = (
+            job,
+            folder,
+            console,
+            peers,
+            signals,
+        )
+
+    def run(self) -> Result:
+        """Every supervisor of the job gets the same result."""
+        peers = self._peers
+        for attempt in count():
+            first_step, port = peers.announce(
+                [self._first_step(), free_port(peers.address)] if peers.leads else None
+            )
+            finished = first_step > self._job.config.steps
+            endings = peers.report(
+                _Ending(False, []) if finished else self._attempt(attempt, first_step, port)
+            )
+            if result := peers.announce(self._decide(attempt, endings) if peers.leads else None):
+                break
+        peers.report(
+            True, seconds=10
+        )  # The leader may host the store, which must last until all have read it.
+        return load_result(result)
+
+    def _first_step(self) -> int:
+        source = store.starting_point(self._job, self._folder.path)
+        return source.step + 1 if source and not source.weights_only else 1
+
+    def _attempt(self, attempt: int, first_step: int, port: int) -> _Ending:
+        job, peers, each = self._job, self._peers, self._job.all_gpus // self._peers.size
+        ranks, asked = range(peers.index * each, (peers.index + 1) * each), False
+
+        def over() -> bool:
+            nonlocal asked
+            if self._signals and not asked:
+                asked = True
+                workers.ask_to_stop()
+                self._console.print("Stopping after this step. Press Ctrl-C twice to stop without saving.")
+            if workers.in_trouble() or self._signals.count(signal.SIGINT) > 1:
+                peers.abort(attempt)
+                return True
+            return workers.finished or peers.aborted(attempt)
+
+        with local.workers(job, self._folder, ranks, peers.address, port) as workers:
+            if peers.leads:
+                progress.follow(job, self._folder, self._console, first_step, until=over)
+            while not peers.leads and not over():
+                time.sleep(progress.POLL_SECONDS)
+            return _Ending(workers.stopped(bool(self._signals)), workers.failures(bool(self._signals)))
+
+    def _decide(self, attempt: int, endings: list[_Ending | None]) -> dict[str, object] | None:
+        """The result, or None to try again."""
+        lost = [index for index, ending in enumerate(endings) if ending is None]
+        failures = [Failure(*failure) for ending in endings if ending for failure in ending[1]]
+        each = self._job.all_gpus // len(endings)
+        failures += [
+            Failure(False, 0, f"The supervisor of rank {index * each} no longer answers.") for index in lost
+        ]
+        stopped = any(ending[0] for ending in endings if ending)
+        if stopped and all(failure.secondary for failure in failures):
+            failures = []
+        restarts = self._job.config.launcher.restarts
+        if failures and attempt < restarts and not lost and not self._signals:
+            again = f"Starting again ({attempt + 1} of {restarts})."
+            self._console.print(Text(f"{first_cause(failures)}\n{again}"), soft_wrap=True)
+            return None
+        status = FAILED if failures else STOPPED if stopped else DONE
+        result = conclude(self._job, self._folder, status, first_cause(failures) if failures else None)
+        progress.show_result(result, self._console)
+        return result_to_dict(result)
