@@ -1,108 +1,107 @@
 """A plan as text."""
 
-import io
 import shlex
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from rich.console import Console, Group, RenderableType
-from rich.table import Table
 from rich.text import Text
 
+from train import plan_facts
+from train.checks.planning import explained_keys
 from train.checks.problem import Problem
 from train.config.keys import spell
-from train.config.origins import Tier
-from train.estimate.flops import flops_per_token, peak
-from train.estimate.parameters import count_parameters
+from train.estimate.memory import Memory
+from train.estimate.speed import Speed
 from train.job import Job
+from train.page import Line, Page, heading, labelled, table
+from train.plan_facts import abbreviated, duration, figure
 
 if TYPE_CHECKING:
     from train.planning import Plan
 
+_INDENT = "    "
+_SHORT_HEADINGS = {
+    "gradients": "grads",
+    "optimizer": "optim",
+    "activations": "activ",
+    "workspace": "work",
+    "communication": "comms",
+    "allocator": "alloc",
+}
+_BAR_WIDTH = 40
 
-def abbreviated(count: float) -> str:
-    for size, suffix in ((1e12, "T"), (1e9, "B"), (1e6, "M"), (1e3, "K")):
-        if count >= size:
-            return f"{count / size:.3g}{suffix}"
-    return f"{count:.3g}"
+
+def _stages(job: Job, memory: Memory | None) -> Iterator[Line]:
+    yield from heading("Pipeline", "(layers count from 0; bars divide virtual stages)")
+    rows = [["stage"], *([str(rank)] for rank in range(job.config.parallel.pp))]
+    if memory:
+        figures = [
+            ["parameters", "in flight"],
+            *([abbreviated(r.parameters), str(r.in_flight)] for r in memory.ranks),
+        ]
+        rows = [row + more for row, more in zip(rows, figures, strict=True)]
+    for line, contents in zip(table(rows), ["layers", *plan_facts.stage_contents(job)], strict=True):
+        if line.label:
+            yield line._replace(label=f"{line.label}  {contents}")
+        else:
+            yield Line(f"{line.text}  ", contents, "none")
 
 
-def summary_rows(job: Job) -> Iterator[tuple[str, str]]:
-    config, m, parameters = job.config, job.megatron, count_parameters(job)
-    active = f", {abbreviated(parameters.active)} active" if parameters.active < parameters.total else ""
-    yield "model", f"{config.model.name}: {abbreviated(parameters.total)} parameters{active}"
-    recipe = f", recipe {config.context.tuned_recipe}" if config.context.tuned_recipe else ""
-    yield "hardware", f"{job.gpus} x {config.hw.description}{recipe}"
-    yield "precision", job.precision + (" (emulated)" if job.emulated else "")
-    sizes = {name: size for name, size in vars(config.parallel).items() if size and size > 1}
-    layout = [f"{name.upper()} {size}" for name, size in sizes.items()]
-    yield (
-        "layout",
-        ", ".join([*layout, f"{'FSDP' if m.use_megatron_fsdp else 'DP'} {job.data_parallel_size}"]),
+def _memory(memory: Memory) -> Iterator[Line]:
+    yield from heading("Memory", "in GiB: the peak allocation, then the reserves on top of it")
+    headings, *rows = plan_facts.memory_rows(memory)
+    yield from table([[_SHORT_HEADINGS.get(name, name).rjust(5) for name in headings], *rows], gap=1)
+
+
+def _step(speed: Speed) -> Iterator[Line]:
+    yield from heading(
+        "Step", f"of {duration(speed.step_ms)}; transfers count where computing does not hide them"
     )
-    batch = f"{job.global_batch_size} x {job.seq_length} tokens, micro-batch {job.micro_batch_size}"
-    yield "batch", f"{batch}, {config.steps} steps"
-    if m.num_moe_experts:
-        flex = m.moe_token_dispatcher_type == "flex"
-        yield "dispatch", m.moe_flex_dispatcher_backend if flex else m.moe_token_dispatcher_type
-    if m.cuda_graph_impl != "none":
-        yield "graphs", " ".join([m.cuda_graph_impl, *m.cuda_graph_modules])
-    ceiling = peak(job)
-    against = f"; MFU is against {ceiling.tflops:g} TFLOP/s, dense {ceiling.dtype}" if ceiling else ""
-    yield "compute", f"{flops_per_token(job) / 1e9:.4g} GFLOP a token{against}"
-    if job.labels:
-        yield "labels", ", ".join(job.labels)
+    for name, ms, share in plan_facts.step_rows(speed):
+        bar = "#" * round(share * _BAR_WIDTH)
+        yield Line(text=f"{name:<21} {figure(ms):>8} ms {share:>4.0%} {bar}".rstrip(), wraps=False)
 
 
-def _grid(rows: list[tuple[str, ...]]) -> Table:
-    table = Table.grid(padding=(0, 2))
-    for index in range(len(rows[0])):
-        table.add_column(style="" if index else "bold", overflow="fold")
-    for row in rows:
-        table.add_row(*map(Text, row))
-    return table
+def by_source(title: str, rows: list[tuple[str, str]]) -> Iterator[Line]:
+    if rows:
+        yield from heading(title)
+        yield from (Line(f"{source}: ", text, "cyan") for source, text in rows)
 
 
-def _changes(job: Job) -> Iterator[RenderableType]:
-    by_reason: dict[str, list[str]] = {}
+def history(job: Job, key: str) -> Iterator[str]:
+    current, *replaced = job.origin(key).history()
+    yield f"{key}={spell(current.value)} ({current.source})"
+    yield from (f"{_INDENT}replaced {spell(setting.value)} ({setting.source})" for setting in replaced)
     for change in job.changes:
-        shown = f"{change.key.removeprefix('megatron.')} {spell(change.old)} -> {spell(change.new)}"
-        by_reason.setdefault(change.reason, []).append(shown)
-    if by_reason:
-        yield Text("\nAdapted", "bold")
-        yield _grid([(reason, ", ".join(shown)) for reason, shown in by_reason.items()])
+        if change.key == key and change.old not in (setting.value for setting in replaced):
+            yield f"{_INDENT}dropped {spell(change.old)} ({change.reason})"
 
 
-def _settings(job: Job) -> Iterator[RenderableType]:
-    origins = sorted(job.config.context.origins.items())
-    rows = [
-        (key, spell(setting.value), setting.source)
-        for key, setting in origins
-        if setting.tier > Tier.DEFAULT and setting.value is not None and not key.startswith(("hw.", "proxy."))
-    ]
-    yield Text("\nSettings that differ from the defaults", "bold")
-    yield _grid(list(rows))
+def problem_lines(problem: Problem) -> Iterator[Line]:
+    first, *rest = problem.message.split("\n")
+    yield Line(f"{problem.severity}: ", first, "bold red" if problem.severity == "error" else "bold yellow")
+    yield from (Line(_INDENT, line) for line in rest)
+    if problem.fix:
+        yield Line(f"{_INDENT}fix: ", shlex.join(problem.fix), "green", wraps=False)
 
 
 def problem_text(problem: Problem) -> Text:
-    text = Text.assemble((problem.severity, "bold red" if problem.severity == "error" else "bold yellow"))
-    text.append(": " + problem.message.replace("\n", "\n    "))
-    if problem.fix:
-        text.append(f"\n    fix: {shlex.join(problem.fix)}", "green")
-    return text
+    return Text(str(Page(list(problem_lines(problem)))))
 
 
-def render(plan: "Plan", detailed: bool) -> RenderableType:
+def render(plan: "Plan", detailed: bool) -> Page:
     job = plan.job
-    parts: list[RenderableType] = [_grid(list(summary_rows(job)))]
+    lines = labelled([*plan_facts.job_rows(job), *plan_facts.estimate_rows(plan)])
     if detailed:
-        parts += _settings(job)
-    parts += _changes(job)
-    parts += [Text(f"note: {note}") for note in job.notes]
-    return Group(*parts, *map(problem_text, plan.problems))
-
-
-def as_text(plan: "Plan") -> str:
-    buffer = io.StringIO()
-    Console(file=buffer, width=110, force_jupyter=False).print(render(plan, detailed=False))
-    return "\n".join(line.rstrip() for line in buffer.getvalue().splitlines())
+        lines += by_source("Settings that differ from the defaults", plan_facts.setting_rows(job))
+        lines += _stages(job, plan.memory) if job.config.parallel.pp > 1 else ()
+        lines += _memory(plan.memory) if plan.memory else ()
+        lines += _step(plan.speed) if plan.speed else ()
+    lines += by_source("Adapted", plan_facts.change_rows(job))
+    if explained := explained_keys(job):
+        lines += heading("Origins")
+        lines += (Line(text=line) for key in explained for line in history(job, key))
+    if job.notes or plan.problems:
+        lines += [Line(), *(Line("note: ", note) for note in job.notes)]
+        lines += (line for problem in plan.problems for line in problem_lines(problem))
+    return Page(lines)

@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 from train.estimate import activations, schedule, state
 from train.estimate.activations import Footprint
+from train.estimate.parameters import count_parameters
 from train.estimate.shards import Part, Share
 from train.job import Job
 from train.layers import Stage
@@ -213,3 +214,10 @@ def estimate_memory(job: Job) -> Memory:
 def fits(job: Job, share: float = 1.0) -> bool:
     """Whether the fullest rank, with its reserves, needs at most this share of a GPU's memory."""
     return estimate_memory(job).fits(share)
+
+
+def could_fit(job: Job, gpus: int | None = None) -> bool:
+    """False where no layout can help, because the model's state exceeds the memory of all GPUs together."""
+    s = Share(job)
+    state_bytes = count_parameters(job, with_mtp=True).total * state.least_bytes(s)
+    return state_bytes < (gpus or job.gpus) * (job.config.hw.memory_gib or 0) * GIB

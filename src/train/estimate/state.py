@@ -39,7 +39,7 @@ def held_quantized(s: Share, matrix: Matrix | None) -> bool:
 
 
 def _both_directions(s: Share) -> float:
-    """A quantized weight is kept along rows and columns, unless one scale covers it and the GPU can turn it."""
+    """A quantized weight is kept along rows and columns, unless it has one scale and the GPU turns it."""
     one_scale = s.job.precision in ("fp8_cs", "fp8_ds")
     turns = (s.job.config.hw.capability or 0) >= 10 or s.m.use_megatron_fsdp
     return s.quantized_bytes * (1 if one_scale and turns else 2)
@@ -133,3 +133,8 @@ def workspace(s: Share, parts: set[Part]) -> float:
     layer = {part.name: size for part, size in whole.items() if part.name not in ("embedding", "head")}
     one_layer = layer.pop("attn", 0) + max(layer.values(), default=0)
     return placeholders * s.value_bytes + gemms + tables + 2 * one_layer  # The next one is fetched early.
+
+
+def least_bytes(s: Share) -> float:
+    """For one parameter, over all ranks, if nothing were held twice."""
+    return s.input_bytes(s.quantizes) + gradient_bytes(s) + _optimizer_bytes(s, None)[0]

@@ -1,0 +1,101 @@
+"""The fullest rank must fit its GPU. The fixes are found by resolving and estimating other layouts."""
+
+import shlex
+from collections.abc import Iterator
+
+from train.checks import conflicts, pasteable
+from train.checks.problem import Problem, error, warning
+from train.config import keys
+from train.config.origins import Tier
+from train.config.schema import Config
+from train.estimate.memory import Memory, could_fit
+from train.job import Job
+from train.resolve import resolve
+from train.tune.search import SAFE_SHARE, Search, Trial
+from train.tune.space import Space
+from train.tune.variation import varied
+
+# The estimate's own error. A job that is over by less may well run, so it is warned of.
+TOLERANCE = 0.03
+OVERRULE = "plan.check_memory=false"
+_TRIALS = 60
+_FIXES_SHOWN = 3
+_MOST_DOUBLINGS = 10
+
+Fix = tuple[tuple[str, ...], Trial]
+
+
+def _other_layouts(config: Config, job: Job, whole: bool) -> list[Fix]:
+    space = Space(job, ["fsdp"] if job.config.grpo.enabled else [])
+    search = Search(
+        space,
+        lambda layout: resolve(varied(config, space.values(layout, whole), "a trial")),
+        frozenset(problem.message for problem in conflicts(job)),
+    )
+    return [
+        (tuple(keys.override(*item) for item in space.values(trial.layout, whole).items()), trial)
+        for trial in search.nearest_that_fit(space.nearest(space.origin), _TRIALS)
+    ]
+
+
+def _more_gpus(config: Config, job: Job) -> list[Fix]:
+    """Searched twice at most, from the first count that could hold the model's state."""
+    searches, sizes = 0, keys.flatten(job.config.parallel, "parallel.")
+    del sizes["parallel.etp"]
+    for gpus in (job.gpus << doublings for doublings in range(1, _MOST_DOUBLINGS + 1)):
+        if searches == 2 or not could_fit(job, gpus):
+            continue
+        searches, step = searches + 1, gpus // job.gpus * job.data_parallel_size * job.micro_batch_size
+        more = {"gpus": gpus, "global_batch_size": -(-job.global_batch_size // step) * step}
+        larger = varied(config, sizes | more, "a trial")
+        if fixes := _other_layouts(larger, resolve(larger), whole=True):
+            return [((*(keys.override(*item) for item in more.items()), *fix), trial) for fix, trial in fixes]
+    return []
+
+
+def _fixes(config: Config, job: Job) -> list[Fix]:
+    """The cheapest first."""
+    chosen_for_the_user = job.origin("parallel.pp").tier == Tier.DERIVED
+    fixes = _other_layouts(config, job, whole=chosen_for_the_user) if could_fit(job) else []
+    if not fixes and not job.config.hw.local and job.config.proxy.kind == "none":
+        fixes = _more_gpus(config, job)[:1]
+    return [(tuple(pasteable(fix, job)), trial) for fix, trial in fixes[:_FIXES_SHOWN]]
+
+
+def _summary(job: Job, memory: Memory) -> str:
+    rank = memory.fullest
+    who = f"Pipeline stage {rank.rank}" if len(memory.ranks) > 1 else "Each GPU"
+    sizes = rank.allocated | {"reserves": sum(rank.reserves.values())}
+    split = ", ".join(f"{name} {size:.1f}" for name, size in sizes.items() if size >= 0.05)
+    has = f"{job.config.hw.description} has {memory.capacity_gib:g}"
+    return f"{who} needs {rank.needed_gib:.1f} GiB ({split}), and the {has}."
+
+
+def _described(fix: Fix) -> str:
+    overrides, trial = fix
+    speed = f", {trial.rate:,.0f} tokens/s/GPU" if trial.speed else ""
+    return f"{trial.memory.fullest.needed_gib:.1f} GiB{speed}: {shlex.join(overrides)}"
+
+
+def memory_fits(config: Config, job: Job, memory: Memory) -> Iterator[Problem]:
+    """`job` is the resolved `config`."""
+    if memory.fits(SAFE_SHARE):
+        return
+    summary = _summary(job, memory)
+    if memory.fits(1 + TOLERANCE):
+        yield warning(
+            ["memory"], f"{summary} That is within the estimate's error: action=rehearse measures it."
+        )
+    elif not job.config.plan.check_memory:
+        yield warning(["memory"], f"{summary} It is started only because of {OVERRULE}.")
+    else:
+        fixes = _fixes(config, job)
+        smaller = job.config.hw.local and job.config.proxy.kind == "none"
+        lines = [summary, *(["These fit, the fastest first:"] if fixes else []), *map(_described, fixes)]
+        if not fixes:
+            lines.append(
+                "No layout was found that fits." + " proxy=gpu trains a part of the model." * smaller
+            )
+        lines.append(f"To start it all the same, add {OVERRULE}.")
+        fix = fixes[0][0] if fixes else ["proxy=gpu" if smaller else OVERRULE]
+        yield error(["memory"], "\n".join(lines), fix)

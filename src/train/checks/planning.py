@@ -1,0 +1,55 @@
+"""The `plan` keys must make sense."""
+
+import math
+from collections.abc import Iterator
+from fnmatch import fnmatchcase
+
+from train.checks.problem import Problem, error
+from train.config import keys
+from train.config.megatron_fields import FIELDS
+from train.errors import nearest
+from train.estimate.rates import NAMES
+from train.job import Job
+
+
+def _patterns(job: Job) -> list[str]:
+    asked = job.config.plan.explain or []
+    return [name.strip() for name in asked.split(",")] if isinstance(asked, str) else asked
+
+
+def _names(job: Job) -> list[str]:
+    return [*job.values, *FIELDS, *(f"megatron.{name}" for name in FIELDS)]
+
+
+def _matches(job: Job, pattern: str) -> list[str]:
+    """A section's name stands for all of its keys."""
+    patterns = (keys.canonical(pattern), f"{pattern}.*")
+    return [keys.canonical(name) for name in _names(job) if any(fnmatchcase(name, each) for each in patterns)]
+
+
+def explained_keys(job: Job) -> list[str]:
+    return list(dict.fromkeys(key for pattern in _patterns(job) for key in _matches(job, pattern)))
+
+
+def explained_keys_exist(job: Job) -> Iterator[Problem]:
+    for pattern in _patterns(job):
+        if not _matches(job, pattern):
+            match = nearest(pattern, _names(job))
+            message = f"plan.explain: there is no key {pattern}." + (
+                f" Did you mean {match}?" if match else ""
+            )
+            yield error(["plan.explain"], message, {"plan.explain": match})
+
+
+def efficiencies_are_sound(job: Job) -> Iterator[Problem]:
+    for gpu, table in job.config.plan.efficiencies.items():
+        key = f"plan.efficiencies.{gpu}"
+        if not isinstance(table, dict):
+            yield error([key], f"{key} takes a mapping, such as {key}.gemm=0.6.")
+            continue
+        for name, value in table.items():
+            largest = math.inf if name == "launch_us" else 1
+            if name not in NAMES:
+                yield error([key], f"{key}.{name} is not an efficiency: choose from {', '.join(NAMES)}.")
+            elif type(value) not in (int, float) or not 0 < value <= largest or value == math.inf:
+                yield error([key], f"{key}.{name} must be a number above 0{', up to 1' * (largest == 1)}.")

@@ -1,0 +1,95 @@
+"""What a GPU and its links deliver: the hardware's peaks, times the efficiencies of `plan.efficiencies`."""
+
+import math
+from dataclasses import dataclass, fields
+
+from train.config.schema import Hardware
+from train.job import Job
+
+_COLLECTIVE_SECONDS = {"nvlink": 15e-6, "network": 40e-6}  # The latency of one, however small.
+_HOST_GB_S = {"pcie": 45, "c2c": 150}  # One way. A rack-scale system has a coherent link to its CPU.
+_STAND_INS = ((10.3, "gb300"), (10.0, "b200"), (0.0, "h100"))  # By the least compute capability.
+
+
+@dataclass(frozen=True)
+class Efficiency:
+    """Their meanings are in `conf/plan/default.yaml`."""
+
+    gemm: float
+    narrow: float
+    attention: float
+    memory: float
+    scan: float
+    nvlink: float
+    network: float
+    overlap: float
+    launch_us: float
+
+
+NAMES = tuple(field.name for field in fields(Efficiency))
+
+
+def calibrated_as(job: Job) -> str:
+    """The GPU whose efficiencies are used. If it is not the job's own, the estimate is a projection."""
+    hw = job.config.hw
+    if hw.name in job.config.plan.efficiencies:
+        return hw.name
+    return next(name for least, name in _STAND_INS if (hw.capability or 0) >= least)
+
+
+def efficiency_of(job: Job) -> Efficiency:
+    table = job.config.plan.efficiencies
+    return Efficiency(**table["all"] | table.get(calibrated_as(job), {}))
+
+
+def are_known(job: Job) -> bool:
+    hw = job.config.hw
+    links = [hw.nvlink_gb_s] * (job.gpus > 1) + [hw.network_gbit_s] * (job.gpus > hw.nvlink_domain)
+    return bool(hw.peak_tflops.get("bf16") and hw.memory_gb_s and all(links))
+
+
+@dataclass(frozen=True)
+class Rates:
+    """Each method gives seconds."""
+
+    hw: Hardware
+    efficiency: Efficiency
+
+    def multiply(self, flops: float, dtype: str) -> float:
+        base = self.hw.peak_tflops["bf16"]
+        gain = (self.hw.peak_tflops.get(dtype) or base) / base
+        # Narrow formats reach less of their peak, since the GPU's power is the same.
+        gain = gain**self.efficiency.narrow if gain > 1 else gain
+        return flops / (base * gain * 1e12 * self.efficiency.gemm)
+
+    def attend(self, flops: float, dtype: str) -> float:
+        base = self.hw.peak_tflops["bf16"]
+        gain = (self.hw.peak_tflops.get(dtype) or base) / base
+        # The softmax is no faster in FP8.
+        return flops / (base * min(gain, 1.25) * 1e12 * self.efficiency.attention)
+
+    def move(self, size: float) -> float:
+        return size / ((self.hw.memory_gb_s or math.inf) * 1e9 * self.efficiency.memory)
+
+    def to_host(self, size: float) -> float:
+        return size / (_HOST_GB_S["c2c" if self.hw.nvlink_domain > self.hw.gpus_per_node else "pcie"] * 1e9)
+
+    def send(self, nvlink: float, network: float) -> float:
+        """Bytes that leave this GPU by each link, at the same time."""
+        near = nvlink / ((self.hw.nvlink_gb_s or math.inf) / 2 * 1e9 * self.efficiency.nvlink)
+        far = network / ((self.hw.network_gbit_s or math.inf) / 8 * 1e9 * self.efficiency.network)
+        latency = _COLLECTIVE_SECONDS["network" if network else "nvlink"] if nvlink or network else 0
+        return max(near, far) + latency
+
+    def neighbours(self, ranks: int, stride: int) -> int:
+        """How many ranks of a group share an NVLink domain, where they lie `stride` apart."""
+        return min(ranks, max(self.hw.nvlink_domain // stride, 1))
+
+    def gather(self, size: float, ranks: int, stride: int) -> float:
+        """An all-gather to `size` bytes, or a reduce-scatter from it. Neighbours share the network's work."""
+        near = self.neighbours(ranks, stride)
+        return self.send(size * (1 - 1 / near), size / near * (1 - near / ranks))
+
+    def exposed(self, seconds: float, behind: float) -> float:
+        """What is left of a transfer that runs beside `behind` seconds of computing."""
+        return seconds - self.efficiency.overlap * min(seconds, behind)

@@ -1,0 +1,136 @@
+"""The time of a step, from computing, memory traffic, the host, collectives and the pipeline's bubble."""
+
+import functools
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from train.estimate import communication, compute, state
+from train.estimate.compute import Work
+from train.estimate.flops import flops_per_token
+from train.estimate.memory import fully_recomputed
+from train.estimate.rates import Efficiency, Rates, are_known, calibrated_as, efficiency_of
+from train.estimate.shards import Part, Share
+from train.job import Job
+
+_LINKS = ("tensor", "context", "expert", "data")
+
+
+@dataclass(frozen=True)
+class Speed:
+    # Milliseconds of a step on the slowest rank: compute, memory, host, tensor, context, expert, pipeline,
+    # data, offload, bubble and optimizer. The host and transfers count where computing does not hide them.
+    split_ms: dict[str, float]
+    alone_ms: tuple[float, ...]  # Each pipeline rank's step with no communication and no waiting.
+    tokens_per_s_per_gpu: float
+    tflops_per_gpu: float
+    projected_from: str | None  # Another GPU, where the job's own has no measurement.
+
+    @property
+    def step_ms(self) -> float:
+        return sum(self.split_ms.values())
+
+
+class _Use(NamedTuple):
+    part: Part
+    run_again: bool = False
+    on_host: bool = False
+
+
+class _Cost(NamedTuple):
+    work: Work
+    links: dict[str, float]
+    offloaded: float
+
+
+def _uses(s: Share, rank: int) -> Counter[_Use]:
+    """What a micro-batch passes through on a pipeline rank."""
+    m, uses = s.m, Counter[_Use]()
+    for stage in s.stages(rank):
+        layers = s.layers(stage)
+        redone, on_host = fully_recomputed(s, len(layers)), m.cpu_offloading * m.cpu_offloading_num_layers
+        uses.update(
+            _Use(part, index < redone, index < on_host)
+            for index, layer in enumerate(layers)
+            for part in layer
+        )
+        if stage.mtp:
+            uniform = m.recompute_granularity == "full" and m.recompute_method != "block"
+            uses.update(_Use(part, uniform) for part in s.prediction() * stage.mtp)
+        uses[_Use(Part("embedding"))] += stage.embedding + stage.mtp
+        uses[_Use(s.head())] += stage.loss * (1 + (m.mtp_num_layers or 0))
+    return +uses
+
+
+def _cost(s: Share, rates: Rates, use: _Use) -> _Cost:
+    work = compute.work(s, rates, use.part, use.run_again)
+    links = communication.of_part(s, rates, use.part, work, use.run_again)
+    return _Cost(work, links, communication.offloaded_bytes(s, use.part, use.on_host))
+
+
+def _waiting_for_host(s: Share, host: float, device: float) -> float:
+    """The host runs ahead of the device, but starts from behind after each read of the experts' loads."""
+    m = s.m
+    fixed_shapes = m.moe_expert_rank_capacity_factor or m.moe_pad_expert_input_to_capacity
+    local = "experts" in s.kernels and s.ep * s.etp == 1
+    sharpness = 2 if m.num_moe_experts and not (fixed_shapes or local) else 4
+    return (host**sharpness + device**sharpness) ** (1 / sharpness) - device
+
+
+def _micro_batch(
+    s: Share, rates: Rates, rank: int, cost_of: Callable[[_Use], _Cost]
+) -> tuple[dict[str, float], float]:
+    """Its seconds on a pipeline rank, and their sum if the rank were alone."""
+    costs = [(cost_of(use), count) for use, count in _uses(s, rank).items()]
+    work = Work(*(sum(cost.work[index] * count for cost, count in costs) for index in range(3)))
+    links = {name: sum(cost.links[name] * count for cost, count in costs) for name in _LINKS}
+    if s.m.overlap_moe_expert_parallel_comm:
+        links["expert"] = rates.exposed(links["expert"], work.device)
+    links["data"] = rates.exposed(links["data"], work.device)
+    links["pipeline"] = communication.between_stages(s, rates, len(s.stages(rank)), work.device)
+    # Copy engines do the offloading, so it costs nothing while it keeps up with the forward pass.
+    offloading = rates.to_host(sum(cost.offloaded * count for cost, count in costs))
+    links["offload"] = max(offloading - work.device / 2, 0)
+    host = _waiting_for_host(s, work.host, work.device + sum(links.values()))
+    alone = work.device + _waiting_for_host(s, work.host, work.device) + links["offload"]
+    return {"compute": work.math, "memory": work.traffic, "host": host, **links}, alone
+
+
+def _optimizer(s: Share, rates: Rates, parts: Counter[Part]) -> float:
+    """Gradients are zeroed, scaled and measured, and the state and the weights are read and written."""
+    held = [(state.of_part(s, part), count) for part, count in parts.items()]
+    passes = 3 if "adam" in s.kernels else 4
+    moved = sum(count * (2 * each.gradients + passes * each.optimizer + each.weights) for each, count in held)
+    on_host = s.m.optimizer_offload_fraction * s.m.optimizer_cpu_offload
+    shard = sum(count * s.weights(part).held for part, count in parts.items()) / s.replicas(None)
+    return rates.move(moved) + rates.to_host(8 * shard * on_host)
+
+
+def estimate_speed(job: Job, efficiency: Efficiency | None = None) -> Speed | None:
+    """None where the hardware's rates are unknown, or the precision is emulated."""
+    if not are_known(job) or job.emulated:
+        return None
+    s, rates = Share(job), Rates(job.config.hw, efficiency or efficiency_of(job))
+    cost_of = functools.cache(functools.partial(_cost, s, rates))
+    splits, alone = zip(*(_micro_batch(s, rates, rank, cost_of) for rank in range(s.pp)), strict=True)
+    totals = [sum(split.values()) for split in splits]
+    slowest = totals.index(max(totals))
+    held = [s.held_parts(rank) for rank in range(s.pp)]
+    updates = [_optimizer(s, rates, parts) for parts in held]
+
+    step = {name: seconds * job.num_microbatches for name, seconds in splits[slowest].items()}
+    step["data"] += communication.once_a_step(s, rates, held[0], totals[0])  # The first rank ends last.
+    step["bubble"] = (sum(totals) - totals[slowest]) / (job.config.parallel.vpp or 1)
+    step["optimizer"] = max(updates)
+    tokens = job.num_microbatches * job.micro_batch_size * job.data_parallel_size * job.seq_length
+    rate = tokens / sum(step.values()) / job.gpus
+    return Speed(
+        {name: 1e3 * seconds for name, seconds in step.items()},
+        tuple(
+            1e3 * (each * job.num_microbatches + update) for each, update in zip(alone, updates, strict=True)
+        ),
+        rate,
+        rate * flops_per_token(job) / 1e12,
+        None if calibrated_as(job) == job.config.hw.name else calibrated_as(job),
+    )

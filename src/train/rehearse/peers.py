@@ -1,0 +1,107 @@
+"""Stand in for all other ranks. Nothing is sent, and what is received is made from this rank's own data.
+
+PyTorch's fake process group leaves most received buffers as they were allocated, so gradients turn into NaN,
+and it gives every peer this rank's token counts, so one rank's experts get all the noise of its routing.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.testing._internal.distributed.fake_pg import FakeStore
+
+_NOISE = 0.02
+
+
+def _is_part_of(piece: Tensor, whole: Tensor) -> bool:
+    return piece.untyped_storage().data_ptr() == whole.untyped_storage().data_ptr()
+
+
+def _repeat_into(output: Tensor, source: Tensor) -> None:
+    flat, values = output.view(-1), source.reshape(-1)
+    if not len(values):
+        flat.zero_()
+    for start in range(0, len(flat) if len(values) else 0, max(len(values), 1)):
+        flat[start : start + len(values)].copy_(values[: len(flat) - start])
+
+
+def _gather(group: dist.ProcessGroup, output: Tensor, own: Tensor) -> None:
+    if _is_part_of(own, output):  # Weights. The other ranks' shards keep their first values.
+        return
+    shares, own = output.view(group.size(), -1), own.reshape(-1)
+    if own.dtype != torch.int64:
+        shares.copy_(own)
+        return
+    # Tokens for each expert. Each peer sends this rank what this rank sends that peer.
+    for peer, share in enumerate(shares):
+        share.copy_(own.roll((group.rank() - peer) * (len(own) // group.size())))
+
+
+def _scatter(group: dist.ProcessGroup, output: Tensor, whole: Tensor) -> None:
+    if not _is_part_of(output, whole):
+        output.copy_(whole.reshape(group.size(), *output.shape)[group.rank()])
+
+
+def _receive(_: dist.ProcessGroup, tensors: Sequence[Tensor], _source: int) -> None:
+    for tensor in tensors:
+        if tensor.is_floating_point() and tensor.element_size() > 1:
+            tensor.normal_(0, _NOISE)
+        else:
+            tensor.zero_()
+
+
+def _each(collective: Callable[..., None]) -> Callable[..., None]:
+    def for_each(group: dist.ProcessGroup, outputs: Sequence[Tensor], inputs: Sequence[Tensor]) -> None:
+        for output, source in zip(outputs, inputs, strict=True):
+            collective(group, output, source)
+
+    return for_each
+
+
+def _gather_list(_: dist.ProcessGroup, outputs: Sequence[Sequence[Tensor]], inputs: Sequence[Tensor]) -> None:
+    for output in outputs[0]:
+        _repeat_into(output, inputs[0])
+
+
+def _exchange(_: dist.ProcessGroup, output: Tensor, source: Tensor) -> None:
+    _repeat_into(output, source)
+
+
+# By the name of the process group's method. Each takes that method's first two arguments.
+_COLLECTIVES: dict[str, Callable[..., None]] = {
+    "_allgather_base": _gather,
+    "allgather_into_tensor_coalesced": _each(_gather),
+    "allgather": _gather_list,
+    "_reduce_scatter_base": _scatter,
+    "reduce_scatter_tensor_coalesced": _each(_scatter),
+    "reduce_scatter": lambda group, outputs, inputs: _repeat_into(outputs[0], inputs[0][group.rank()]),
+    "alltoall_base": _exchange,
+    "alltoall": _each(_exchange),
+    "recv": _receive,
+}
+
+
+class _Done(dist.Work):
+    def wait(self, timeout: Any = None) -> bool:
+        return True
+
+    def is_completed(self) -> bool:
+        return True
+
+
+def _as_method(collective: Callable[..., None]) -> Callable[..., dist.Work]:
+    @torch.no_grad()
+    def method(group: dist.ProcessGroup, first: Any, second: Any, *_: Any, **__: Any) -> dist.Work:
+        collective(group, first, second)
+        return _Done()
+
+    return method
+
+
+def play_all_but(rank: int, world_size: int) -> None:
+    """Make this process that rank of a world with no other members. There is no way back."""
+    dist.init_process_group("fake", store=FakeStore(), rank=rank, world_size=world_size)
+    for name, collective in _COLLECTIVES.items():
+        setattr(dist.ProcessGroup, name, _as_method(collective))
