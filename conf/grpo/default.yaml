@@ -49,4 +49,6 @@ presets:
     model.moe_router_dtype: fp32
   builtin_task:
     optim.lr: 1.0e-3
+    seq_length: 8
     grpo.loss.kl_weight: 0.1
+    grpo.generation.max_new_tokens: 3

@@ -1,0 +1,7 @@
+# @package _global_
+defaults:
+  - grpo/llama31_8b_2n8g
+  - override /hw: gb200
+
+gpus: 8
+parallel: {pp: 1}

@@ -1,0 +1,13 @@
+# @package _global_
+defaults:
+  - grpo/shared/common
+  - grpo/shared/recompute
+  - override /model: llama31_8b
+  - override /hw: h100
+
+gpus: 16
+seq_length: 4096
+parallel: {pp: 2}
+grpo:
+  loss:
+    importance_sampling: true

@@ -1,0 +1,6 @@
+# @package _global_
+defaults: [grpo/qwen3_235b_16n8g, _self_]
+
+parallel: {tp: 4, cp: 1}
+grpo:
+  generation: {gpus: 128, tp: 4, ep: 8}

@@ -1,0 +1,7 @@
+# @package _global_
+defaults:
+  - grpo/qwen3_32b_4n8g
+  - override /hw: gb200
+
+gpus: 16
+parallel: {tp: 2, pp: 1}
