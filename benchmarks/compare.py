@@ -8,10 +8,12 @@ Runs are named in workloads.yaml. A workload's name alone selects its usual runs
 import argparse
 import json
 import os
+import signal
 import subprocess
 import sys
 import time
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -70,10 +72,15 @@ class Process:
                 stdin=subprocess.PIPE,
                 stdout=log,
                 stderr=log,
+                start_new_session=True,
             )
 
     def finish(self) -> dict[str, Any]:
-        self.child.communicate(b"go\n")
+        try:
+            self.child.communicate(b"go\n")
+        finally:
+            with suppress(ProcessLookupError):  # Its data loaders would hold on to the GPU's memory.
+                os.killpg(self.child.pid, signal.SIGKILL)
         record: dict[str, Any] = {
             key: getattr(self.run, key) for key in ("name", "workload", "side", "precision")
         }

@@ -62,12 +62,12 @@ def timed(step: Callable[..., Any], model_of: Callable[..., Any], started_at: fl
             os._exit(0)
         outcome = timed_step(*args, **kwargs)
         if len(ends) == UNTIMED + TIMED:
-            durations = [round((end - start) * 1e3, 1) for start, end in pairwise(ends[UNTIMED - 1 :])]
+            durations = [round((end - start) * 1e3, 1) for start, end in pairwise(ends)]
             _tell(
                 gpu=torch.cuda.get_device_name(),
                 parameters=sum(p.numel() for chunk in model_of(*args) for p in chunk.parameters()),
-                step_ms=statistics.median(durations),
-                steps_ms=durations,
+                step_ms=statistics.median(durations[-TIMED:]),
+                steps_ms=durations,  # from the second step on
                 peak_gib=torch.cuda.max_memory_allocated() / 2**30,
                 first_step_s=ends[0] - started_at,
             )

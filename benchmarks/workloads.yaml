@@ -50,7 +50,7 @@ stock:
   cudnn_norm: NVTE_NORM_FWD_USE_CUDNN=1 NVTE_NORM_BWD_USE_CUDNN=1
 
 ours:
-  always: steps=100 graphs.warmup_steps=2
+  always: steps=100
   qwen3_0p6b: experiment=qwen3_0p6b
   llama3_8b_8l: experiment=llama3_8b_8l
   qwen3_30b_4l: experiment=qwen3_30b_4l
@@ -59,8 +59,8 @@ ours:
   fp8_cs: precision=fp8_cs
   fp8_ds: precision=fp8_ds
   fp8_head: kernels.fp8_head=true
-  graph: graphs=full_iteration
-  layer_graphs: graphs=te
+  graph: graphs=full_iteration graphs.warmup_steps=2
+  layer_graphs: graphs=te graphs.warmup_steps=2
   cudnn_norm: norm=cudnn
   stock_kernels: kernels=stock
 

@@ -4,6 +4,7 @@ import torch.nn.functional as F
 from closeness import error, wide
 
 from train_kernels import fp8
+from train_kernels.delayed import DelayedScale, swiglu_to_fp8
 from train_kernels.mlp import swiglu_and_project
 
 
@@ -33,3 +34,19 @@ def test_quantizing_fills_the_format_at_any_magnitude(device, dtype, bound, size
     assert error(data.float() * scale, values) < bound
     assert data.float().abs().max() == (torch.finfo(dtype).max if size else 0)
     assert torch.equal(transposed.float(), data.float().T)
+
+
+@pytest.mark.parametrize(
+    ("backward", "dtype", "bound"), [(False, torch.float8_e4m3fn, 0.03), (True, torch.float8_e5m2, 0.06)]
+)
+def test_swiglu_with_a_delayed_scale_records_its_largest_value(device, backward, dtype, bound):
+    hidden, grad = (torch.randn(144, width).to(device, torch.bfloat16) for width in (2 * 144, 144))
+    exact = wide(hidden)
+    activated = F.silu(exact[:, :144]) * exact[:, 144:]
+    expected = torch.autograd.grad(activated, exact, grad.double())[0] if backward else activated
+
+    scale = DelayedScale(torch.tensor([16.0], device=device), torch.tensor([0.5], device=device), dtype)
+    out = swiglu_to_fp8(hidden, scale, grad if backward else None)
+    assert error(out.data.float() * out.scale, expected) < bound
+    assert torch.equal(out.transposed.float(), out.data.float().T)
+    assert error(scale.amax, expected.abs().max()) < 1e-5

@@ -5,6 +5,7 @@ from closeness import error, wide
 
 from train_kernels import fp8, layout
 from train_kernels.experts import Fp8, Fp8Weights, run_experts
+from train_kernels.grouped_gemm import add_weight_gradients
 from train_kernels.launch import Stack
 
 # tokens, experts, routes, width, inner width
@@ -124,3 +125,17 @@ def test_each_weight_gets_its_own_scale_unless_skipped(device):
         assert error(data.float() * scale, weight) < 0.03
         assert torch.equal(transposed.float(), data.float().T)
     assert not quantize(weights, skip=torch.ones(1, device=device)).data.base.float().any()
+
+
+def test_a_long_fp8_weight_gradient_is_summed_in_parts(device):
+    counts = [33 * layout.TILE - 5, 7]
+    rows = layout.from_chunks(torch.tensor([counts], device=device), sum(counts))
+    grad, inputs = torch.randint(-4, 5, (2, sum(counts), 16)).to(device, torch.bfloat16)
+    amax = torch.tensor([448.0], device=device)  # a scale of one, so that every product is exact
+    operands = (
+        fp8.quantize(x, amax, torch.float8_e4m3fn, rows, permute=True).transposed for x in (grad, inputs)
+    )
+    totals = torch.zeros(2, 16, 16, device=device)
+    add_weight_gradients(*operands, Stack.of(totals.unbind()), rows, torch.ones(1, device=device))
+    for total, left, right in zip(totals, grad.split(counts), inputs.split(counts), strict=True):
+        assert error(total, left.double().T @ right.double()) < 1e-3

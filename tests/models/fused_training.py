@@ -1,12 +1,5 @@
-"""Train small models with and without our kernels, and print how far apart they end up.
+"""Train small models with and without our kernels, on CPU ranks or a GPU, and measure the difference."""
 
-    torchrun --nproc-per-node N fused_training.py CASE...
-
-Each case prints one line of JSON. It runs on CPU ranks, or on a GPU if there is one.
-"""
-
-import json
-import sys
 import tempfile
 import traceback
 from dataclasses import dataclass, field
@@ -21,7 +14,7 @@ from megatron.core.distributed import (
     DistributedDataParallelConfig,
     finalize_model_grads,
 )
-from megatron.core.full_cuda_graph import FullCudaGraphWrapper
+from megatron.core.full_cuda_graph import FullCudaGraphWrapper, get_shared_capture_stream
 from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
 from megatron.core.pipeline_parallel import get_forward_backward_func
 from megatron.core.transformer import MLATransformerConfig, TransformerConfig
@@ -104,6 +97,8 @@ CASES = {
     "fp8 copies": Case(DEEPSEEK | FP8),
     "fp8 parameters": Case(DEEPSEEK | FP8 | {"fp8_param": True}),
     "fp8 head": Case(DENSE | FP8 | {"fp8_param": True}, tied=True, kernels=KERNELS | {"fp8_head"}),
+    "fp8 delayed": Case(DENSE | FP8 | {"fp8_recipe": "delayed", "fp8_param": True}),
+    "rope": Case(DENSE | {"fused_single_qkv_rope": True}, kernels=frozenset({"qk_norm_rope"})),
     "graph": Case(MOE, graph=True),
     "fp8 graph": Case(MOE | FP8 | {"fp8_param": True}, graph=True),
 }
@@ -135,6 +130,7 @@ def transformer_config(case):
 
 def build(case, kernels):
     config = transformer_config(case)
+    config.fused_single_qkv_rope &= bool(kernels)
     tensor_parallel.model_parallel_cuda_manual_seed(1, te_rng_tracker=GPU, force_reset_rng=True)
     (chunk,) = build_chunks(
         config, Architecture(VOCABULARY, LENGTH, case.tied, "rope", 1e4, None, case.pattern)
@@ -146,11 +142,10 @@ def build(case, kernels):
         "grad_reduce_in_fp32": True,
         "fp8_param_gather": config.fp8_param,
     }
-    model = DistributedDataParallel(
-        config,
-        DistributedDataParallelConfig(**ddp, **case.ddp),
-        Float16Module(config, chunk) if config.bf16 else chunk,
-    )
+    chunk = Float16Module(config, chunk) if config.bf16 else chunk
+    with torch.cuda.stream(get_shared_capture_stream() if case.graph else None):  # where its hooks will run
+        model = DistributedDataParallel(config, DistributedDataParallelConfig(**ddp, **case.ddp), chunk)
+    torch.cuda.synchronize()
     settings = {"lr": 1e-3, "adam_eps": 1e-4, "clip_grad": 0.5, "use_distributed_optimizer": True}
     settings |= {"bf16": config.bf16, "params_dtype": config.params_dtype, "fp8_recipe": config.fp8_recipe}
     optimizer = get_megatron_optimizer(OptimizerConfig(**settings), [model])
@@ -265,21 +260,19 @@ def compare(name):
     return dict(zip(distances, worst.tolist(), strict=True))
 
 
-def main(names):
+def compare_all(names):
+    """A case that fails does not hide the others."""
     if not GPU:
         from train_models.upstream import cpu
 
         cpu.install()
     torch.compiler.set_stance("force_eager")
     dist.init_process_group("nccl" if GPU else "gloo")
+    outcomes = {}
     for name in names:
         try:
-            outcome = compare(name)
+            outcomes[name] = compare(name)
         except Exception:
-            outcome = {"error": traceback.format_exc()}
-        if dist.get_rank() == 0:
-            print(json.dumps({"case": name} | outcome), flush=True)
-
-
-if __name__ == "__main__":
-    main(sys.argv[1:])
+            outcomes[name] = {"error": traceback.format_exc()}
+        print(name, outcomes[name], flush=True)
+    return outcomes

@@ -1,13 +1,10 @@
 """Our kernels give a model the gradients, updates and checkpoints that Megatron gives it."""
 
 import functools
-import json
-import os
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
+
+from ranks import run_ranks
 
 ONE_RANK = ("dense", "unpromised", "moe", "deepseek", "dropped tokens", "latent", "recompute")
 TWO_RANKS = ("overlapped dp", "tp", "ep", "one expert each", "allgather", "etp", "tp and ep", "cp", "pp")
@@ -16,6 +13,8 @@ ON_GPU = (
     "moe",
     "deepseek",
     "latent",
+    "rope",
+    "fp8 delayed",
     "graph",
     "fp8 copies",
     "fp8 parameters",
@@ -24,25 +23,18 @@ ON_GPU = (
 )
 
 
+def _compare(cases):
+    from fused_training import compare_all
+
+    return compare_all(cases)
+
+
 @functools.cache
 def distances(ranks, cases, gpu=False):
-    launcher = [
-        "-m",
-        "torch.distributed.run",
-        "--standalone",
-        "--local-addr=127.0.0.1",
-        f"--nproc-per-node={ranks}",
-    ]
-    done = subprocess.run(
-        [sys.executable, *launcher, Path(__file__).with_name("fused_training.py"), *cases],
-        env=os.environ | {"OMP_NUM_THREADS": "1"} | ({} if gpu else {"CUDA_VISIBLE_DEVICES": ""}),
-        capture_output=True,
-        text=True,
-        timeout=600,
+    environment = (
+        {"NCCL_GRAPH_REGISTER": "0"} if gpu else {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
     )
-    assert done.returncode == 0, done.stderr
-    lines = (json.loads(line) for line in done.stdout.splitlines() if line.startswith('{"case"'))
-    return {line.pop("case"): line for line in lines}
+    return run_ranks(ranks, _compare, cases, env=environment, timeout=600)[0]
 
 
 @pytest.mark.parametrize("case", ONE_RANK + TWO_RANKS)

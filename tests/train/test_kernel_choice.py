@@ -15,7 +15,7 @@ def used(planned):
 
 def test_on_hopper_all_but_the_fp8_head_are_the_default():
     planned = plan(*MOE, "precision=fp8_cs")
-    assert used(planned) == {"experts", "head", "mlp", "adam", "qk_norm_rope", "no_compile"}
+    assert used(planned) == {"experts", "head", "mlp", "adam", "qk_norm_rope", "quick_start"}
     assert planned.to_dict()["megatron"]["fused_single_qkv_rope"]
     assert planned.to_dict()["env"]["TORCHDYNAMO_DISABLE"] == "1"
 
@@ -42,7 +42,7 @@ def test_stock_changes_nothing_and_is_the_default_where_ours_were_not_measured(o
         ("++megatron.tp_comm_overlap=true", "mlp", "tp_comm_overlap"),
         ("++megatron.optimizer_cpu_offload=true", "adam", "optimizer_cpu_offload"),
         ("parallel.tp=8", "qk_norm_rope", "query group"),
-        ("model.hidden_dropout=0.1", "no_compile", "hidden_dropout"),
+        ("model.hidden_dropout=0.1", "quick_start", "hidden_dropout"),
     ],
 )
 def test_the_plan_says_why_a_kernel_is_not_used(override, kernel, reason):

@@ -63,6 +63,12 @@ def activate_backward_reference(
 
 
 @triton.jit
+def swiglu_gradients(upstream, gate, linear):
+    sigmoid = tl.sigmoid(gate)
+    return upstream * linear * sigmoid * (1 + gate * (1 - sigmoid)), upstream * gate * sigmoid
+
+
+@triton.jit
 def _activate(
     hidden,
     out,
@@ -137,10 +143,8 @@ def _activate_backward(
             gate = tl.load(hidden + offset, inside, 0.0).to(tl.float32)
             if GATED:
                 linear = tl.load(hidden + offset + WIDTH, inside, 0.0).to(tl.float32)
-                sigmoid = tl.sigmoid(gate)
-                values = gate * sigmoid * linear
-                grad_gate = upstream * prob * linear * sigmoid * (1 + gate * (1 - sigmoid))
-                grad_linear = upstream * prob * gate * sigmoid
+                values = gate * tl.sigmoid(gate) * linear
+                grad_gate, grad_linear = swiglu_gradients(upstream * prob, gate, linear)
                 tl.store(grad_hidden + offset + WIDTH, grad_linear, inside)
                 largest = tl.maximum(largest, tl.abs(grad_linear))
             else:

@@ -15,7 +15,8 @@ from train_kernels.layout import TILE
 
 # Most probabilities are tiny, so the gradient needs E5M2's range. A power of two keeps -1 exact.
 _FP8_ONE = tl.constexpr(2.0**15)
-_BLOCK, _WARPS = 16384, 16
+_BLOCK, _WARPS = 8192, 16
+_FP8_TILING = 64, 8
 
 
 def _wide(logits: Tensor) -> Tensor:
@@ -109,36 +110,35 @@ def _fp8_scale(weights: Tensor) -> Tensor:
 
 @triton.jit
 def _differentiate_fp8(
-    logits,
-    labels,
-    weights,
-    log_sums,
-    data,
-    transposed,
-    scale,
-    tokens,
-    VOCABULARY: tl.constexpr,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-):
+    logits, labels, weights, log_sums, data, transposed, scale, tokens,
+    VOCABULARY: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+):  # fmt: skip
     tile = tl.program_id(1).to(tl.int64)
-    token = tile * ROWS + tl.arange(0, ROWS)
     column = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
-    label = tl.load(labels + token, token < tokens, 0).to(tl.int32)[:, None]
-    weight = (tl.load(weights + token, token < tokens, 0.0) / tl.load(scale))[:, None]
-    log_sum = tl.load(log_sums + token, token < tokens, 0.0)[:, None]
-    offset, inside = token[:, None] * VOCABULARY + column, (token < tokens)[:, None] & (column < VOCABULARY)
-    probabilities = tl.exp(tl.load(logits + offset, inside, 0.0).to(tl.float32) - log_sum)
-    rounded = ((probabilities - tl.where(column == label, 1.0, 0.0)) * weight).to(data.dtype.element_ty)
-    tl.store(data + offset, rounded, inside)
-    transposed += (tile * VOCABULARY + column) * ROWS + tl.arange(0, ROWS)[:, None]
-    tl.store(transposed, rounded, column < VOCABULARY)
+    pair = tl.arange(0, ROWS // 2)
+    pairs = tl.zeros([ROWS // 2, COLUMNS], tl.uint16)
+    # Two neighbouring tokens are packed into 16 bits, the narrowest that the hardware transposes.
+    for half in tl.static_range(2):
+        token = tile * ROWS + 2 * pair + half
+        label = tl.load(labels + token, token < tokens, 0).to(tl.int32)[:, None]
+        weight = (tl.load(weights + token, token < tokens, 0.0) / tl.load(scale))[:, None]
+        log_sum = tl.load(log_sums + token, token < tokens, 0.0)[:, None]
+        offset, inside = (
+            token[:, None] * VOCABULARY + column,
+            (token < tokens)[:, None] & (column < VOCABULARY),
+        )
+        probabilities = tl.exp(tl.load(logits + offset, inside, 0.0).to(tl.float32) - log_sum)
+        rounded = ((probabilities - tl.where(column == label, 1.0, 0.0)) * weight).to(data.dtype.element_ty)
+        tl.store(data + offset, rounded, inside)
+        pairs |= rounded.to(tl.uint8, bitcast=True).to(tl.uint16) << (8 * half)
+    target = transposed.to(tl.pointer_type(tl.uint16)) + (tile * VOCABULARY + column) * (ROWS // 2)
+    tl.store(target + pair[:, None], pairs, column < VOCABULARY)
 
 
 @kernel_for(differentiate_fp8_reference)
 def differentiate_fp8(logits: Tensor, labels: Tensor, weights: Tensor, log_sum: Tensor) -> Quantized:
     """The same gradient in FP8, with its transpose tile by tile."""
-    (tokens, vocabulary), columns = logits.shape, 64
+    (tokens, vocabulary), (columns, warps) = logits.shape, _FP8_TILING
     tiles = triton.cdiv(tokens, TILE)
     out = Quantized(
         torch.empty_like(logits, dtype=torch.float8_e5m2),
@@ -146,6 +146,6 @@ def differentiate_fp8(logits: Tensor, labels: Tensor, weights: Tensor, log_sum: 
         _fp8_scale(weights),
     )
     _differentiate_fp8[(triton.cdiv(vocabulary, columns), tiles)](
-        logits, labels, weights, log_sum, *out, tokens, vocabulary, TILE, columns, num_warps=8
+        logits, labels, weights, log_sum, *out, tokens, vocabulary, TILE, columns, num_warps=warps
     )
     return out

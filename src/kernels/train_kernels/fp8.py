@@ -4,6 +4,7 @@
 Hopper multiplies FP8 only along contiguous axes, so one pass writes both a matrix and its transpose.
 """
 
+import math
 from typing import NamedTuple
 
 import torch
@@ -17,7 +18,7 @@ from train_kernels.permute import permute_reference
 
 # Keeps the scale of an all-zero tensor finite.
 SMALLEST_AMAX = tl.constexpr(1e-30)
-_COLUMNS, _WARPS = 64, 4
+_COLUMNS, _WARPS = 128, 8
 
 
 class Quantized(NamedTuple):
@@ -103,12 +104,12 @@ def _quantize(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ):
-    across: tl.constexpr = (WIDTH + COLUMNS - 1) // COLUMNS
-    tile = (tl.program_id(0) // across).to(tl.int64)
+    tile = tl.program_id(1).to(tl.int64)
     row = tile * ROWS + tl.arange(0, ROWS)[:, None]
-    column = tl.program_id(0) % across * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    block_column = tl.program_id(2) * tl.num_programs(0) + tl.program_id(0)
+    column = block_column * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     scale = scale_of(tl.load(amax), LARGEST)
-    if tl.program_id(0) == 0:
+    if tile + block_column == 0:
         tl.store(scale_out, scale)
     if used_rows is None:
         inside = (row < rows) & (column < WIDTH)
@@ -139,7 +140,9 @@ def quantize(
         values.new_empty((rows // TILE, width, TILE) if layout else (width, rows), dtype=dtype),
         torch.empty_like(amax),
     )
-    _quantize[(triton.cdiv(rows, TILE) * triton.cdiv(width, _COLUMNS),)](
+    across = triton.cdiv(width, _COLUMNS)
+    strip = math.gcd(across, 4) if permute else across  # keeps a token in the cache for its other experts
+    _quantize[(strip, triton.cdiv(rows, TILE), across // strip)](
         values,
         amax,
         *out,

@@ -21,18 +21,23 @@ from train_kernels.layout import TILE, Layout
 class Tiling:
     rows: int
     columns: int
-    depth_bytes: int
     stages: int
     warps: int
-    pieces: int  # the result leaves through shared memory in this many slices
-    per_sm: int = 1
-    promote: int | None = None
-    band: int = 8
+    pieces: int  # a tile leaves through shared memory in this many slices
+    tiles_each: int = 1  # of the weight gradient, for one program
     mode: int = 0
 
 
-PRODUCT = Tiling(TILE, 256, 128, 4, 8, 2)
-GRADIENT = Tiling(128, 256, 128, 4, 8, 4)
+_STEP_BYTES = 128  # of each row, for one step along the sum
+_BAND = tl.constexpr(8)
+# Hopper sums FP8 products in a short accumulator, so a longer sum over tokens is split, and added in FP32.
+_FP8_STEPS = tl.constexpr(32)
+_PRODUCT = Tiling(TILE, 256, stages=4, warps=8, pieces=2)
+_FP32_PRODUCT = Tiling(TILE, 64, stages=2, warps=8, pieces=1)
+# With few tokens an expert's gradient is bound by memory, and two programs on each SM hide more of that.
+_SHALLOW_GRADIENT = Tiling(128, 128, stages=3, warps=4, pieces=4)
+_DEEP_GRADIENT = Tiling(128, 256, stages=4, warps=8, pieces=4, tiles_each=4)
+_DEEP_ROWS = 1536
 
 
 def _expert_rows(layout: Layout) -> list[slice]:
@@ -44,11 +49,11 @@ def _wide(tensor: Tensor) -> Tensor:
 
 
 @triton.jit
-def _place(tile, down, ACROSS: tl.constexpr, BAND: tl.constexpr):
+def _place(tile, down, ACROSS: tl.constexpr):
     """Walk the tiles in bands of rows, so that those in flight share their operands in the L2 cache."""
-    band_start = tile // (BAND * ACROSS) * BAND
-    height = tl.maximum(tl.minimum(down - band_start, BAND), 1)
-    within = tile % (BAND * ACROSS)
+    band_start = tile // (_BAND * ACROSS) * _BAND
+    height = tl.maximum(tl.minimum(down - band_start, _BAND), 1)
+    within = tile - band_start * ACROSS
     return band_start + within % height, within // height
 
 
@@ -88,35 +93,19 @@ def multiply_reference(
 
 @triton.jit(do_not_specialize=["scale_stride"])
 def _multiply(
-    rows,
-    weights,
-    out,
-    weight_index,
-    tile_expert,
-    used_rows,
-    row_scale,
-    weight_scales,
-    scale_index,
-    scale_stride,
-    WIDTH: tl.constexpr,
-    DEPTH: tl.constexpr,
-    TRANSPOSE: tl.constexpr,
-    COLUMNS: tl.constexpr,
-    PROGRAMS: tl.constexpr,
-    BAND: tl.constexpr,
-    PROMOTE: tl.constexpr,
-    MODE: tl.constexpr,
-):
+    rows, weights, out, weight_index, tile_expert, used_rows,
+    row_scale, weight_scales, scale_index, scale_stride,
+    WIDTH: tl.constexpr, DEPTH: tl.constexpr, TRANSPOSE: tl.constexpr,
+    COLUMNS: tl.constexpr, PROGRAMS: tl.constexpr,
+):  # fmt: skip
     ROWS: tl.constexpr = rows.block_shape[0]
     STEP: tl.constexpr = rows.block_shape[1]
     across: tl.constexpr = (WIDTH + COLUMNS - 1) // COLUMNS
     down = tl.load(used_rows) // ROWS
     # Loads run a tile ahead of stores. A counter of its own keeps the two ends of the pipeline apart.
     finished = tl.program_id(0) - PROGRAMS
-    for tile in tl.range(
-        tl.program_id(0), down * across, PROGRAMS, flatten=MODE == 0, warp_specialize=MODE == 2
-    ):
-        i, j = _place(tile, down, across, BAND)
+    for tile in tl.range(tl.program_id(0), down * across, PROGRAMS, flatten=True):
+        i, j = _place(tile, down, across)
         matrix = tl.load(weight_index + tl.load(tile_expert + i)).to(tl.int32)
         total = tl.zeros([ROWS, COLUMNS], tl.float32)
         for k in range(0, DEPTH, STEP):
@@ -125,9 +114,9 @@ def _multiply(
                 right = weights.load([matrix, j * COLUMNS, k]).reshape(COLUMNS, STEP).T
             else:
                 right = weights.load([matrix, k, j * COLUMNS]).reshape(STEP, COLUMNS)
-            total = tl.dot(left, right, total, input_precision="ieee", max_num_imprecise_acc=PROMOTE)
+            total = tl.dot(left, right, total, input_precision="ieee")
         finished += PROGRAMS
-        i, j = _place(finished, down, across, BAND)
+        i, j = _place(finished, down, across)
         if row_scale is not None:
             at = tl.load(scale_index + tl.load(tile_expert + i)) * scale_stride
             total *= tl.load(row_scale) * tl.load(weight_scales + at)
@@ -145,28 +134,18 @@ def multiply(
     scales: tuple[Tensor, Stack] | None = None,
 ) -> Tensor:
     """`rows @ weight`, or `rows @ weight.T`. FP8 needs the latter, and the scales of both."""
-    tiling, width = PRODUCT, weights.base.shape[0 if transpose else 1]
-    step, programs = tiling.depth_bytes // rows.element_size(), multiprocessors(rows.device) * tiling.per_sm
-    out = rows.new_empty(len(rows), width, dtype=dtype)
+    tiling = _FP32_PRODUCT if dtype == torch.float32 else _PRODUCT
+    step, programs = _STEP_BYTES // rows.element_size(), multiprocessors(rows.device)
+    out = rows.new_empty(len(rows), weights.base.shape[0 if transpose else 1], dtype=dtype)
     _multiply[(programs,)](
         TensorDescriptor.from_tensor(rows, [TILE, step]),
         weights.descriptor(tiling.columns, step) if transpose else weights.descriptor(step, tiling.columns),
         TensorDescriptor.from_tensor(out.unsqueeze(0), [1, TILE, tiling.columns // tiling.pieces]),
-        weights.index,
-        layout.tile_expert,
-        layout.used_rows,
+        weights.index, layout.tile_expert, layout.used_rows,
         *((scales[0], scales[1].base, scales[1].index, scales[1].stride) if scales else (None,) * 4),
-        width,
-        rows.shape[1],
-        transpose,
-        tiling.columns,
-        programs,
-        tiling.band,
-        tiling.promote,
-        tiling.mode,
-        num_stages=tiling.stages,
-        num_warps=tiling.warps,
-    )
+        out.shape[1], rows.shape[1], transpose, tiling.columns, programs,
+        num_stages=tiling.stages, num_warps=tiling.warps,
+    )  # fmt: skip
     return out
 
 
@@ -180,82 +159,61 @@ def add_weight_gradients_reference(
 
 
 @triton.jit
-def _gradient_step(grad, inputs, total, token, row, column, TILED: tl.constexpr, PROMOTE: tl.constexpr):
-    if TILED:
-        STEP: tl.constexpr = grad.block_shape[2]
-        left = grad.load([token // STEP, row, 0]).reshape(total.shape[0], STEP)
-        right = inputs.load([token // STEP, column, 0]).reshape(total.shape[1], STEP).T
-    else:
-        left, right = grad.load([token, row]).T, inputs.load([token, column])
-    return tl.dot(left, right, total, input_precision="ieee", max_num_imprecise_acc=PROMOTE)
-
-
-@triton.jit
-def _add_weight_gradients(
-    grad,
-    inputs,
-    totals,
-    total_index,
-    starts,
-    counts,
-    scale,
-    EXPERTS: tl.constexpr,
-    DOWN: tl.constexpr,
-    ACROSS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-    STEP: tl.constexpr,
-    PROGRAMS: tl.constexpr,
-    BAND: tl.constexpr,
-    PROMOTE: tl.constexpr,
-    MODE: tl.constexpr,
+def _prefetch(
+    matrix, row, column, HEIGHT: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr
 ):
+    """Start a tile on its way to the L2 cache, where the sum will be added to it."""
+    LINE: tl.constexpr = 1024 // matrix.dtype.element_ty.primitive_bitwidth
+    line = tl.arange(0, ROWS * COLUMNS // LINE)
+    row = tl.minimum(row + line // (COLUMNS // LINE), HEIGHT - 1)
+    column = tl.minimum(column + line % (COLUMNS // LINE) * LINE, WIDTH - 1)
+    address = matrix + row.to(tl.int64) * WIDTH + column
+    tl.inline_asm_elementwise(
+        "prefetch.global.L2 [$1]; mov.b32 $0, 0;", "=r,l", [address], tl.int32, False, 1
+    )
+
+
+@triton.jit(do_not_specialize=["total_stride"])
+def _add_weight_gradients(
+    grad, inputs, totals, total_base, total_index, total_stride, starts, counts, scale,
+    HEIGHT: tl.constexpr, WIDTH: tl.constexpr, COLUMNS: tl.constexpr, STEP: tl.constexpr,
+    PROGRAMS: tl.constexpr, MODE: tl.constexpr,
+):  # fmt: skip
     ROWS: tl.constexpr = totals.block_shape[1]
-    TILES: tl.constexpr = DOWN * ACROSS
+    down: tl.constexpr = (HEIGHT + ROWS - 1) // ROWS
+    across: tl.constexpr = (WIDTH + COLUMNS - 1) // COLUMNS
+    start, steps = tl.load(starts + tl.program_id(1)), tl.cdiv(tl.load(counts + tl.program_id(1)), STEP)
+    if steps == 0:
+        return
+    matrix = tl.load(total_index + tl.program_id(1))
+    total_base += matrix * total_stride
+    factor = 1.0 if scale is None else tl.load(scale)
+    finished = 0
     if MODE == 1:
-        for tile in range(tl.program_id(0), EXPERTS * TILES, PROGRAMS):
-            expert = tile // TILES
-            i, j = _place(tile % TILES, DOWN, ACROSS, BAND)
-            start, count = tl.load(starts + expert), tl.load(counts + expert)
-            matrix = tl.load(total_index + expert).to(tl.int32)
-            total = tl.zeros([ROWS, COLUMNS], tl.float32)
-            for token in range(start, start + count, STEP):
-                total = _gradient_step(
-                    grad, inputs, total, token, i * ROWS, j * COLUMNS, scale is not None, PROMOTE
-                )
-            if scale is not None:
-                total *= tl.load(scale)
-            _write(totals, total, matrix, i * ROWS, j * COLUMNS, True)
-    else:
-        # Experts differ in depth, so the loops over tiles and tokens are merged by hand: the next tile's
-        # loads then overlap this tile's stores.
-        every = tl.arange(0, triton.next_power_of_2(EXPERTS))
-        depths = tl.maximum(tl.cdiv(tl.load(counts + every, every < EXPERTS, 0), STEP), 1)
-        before = every * TILES + (PROGRAMS - 1 - tl.program_id(0))
-        mine = tl.where(every < EXPERTS, (before + TILES) // PROGRAMS - before // PROGRAMS, 0)
-        tile = tl.program_id(0) - PROGRAMS
-        finished = tile
-        token, end, i, j = 0, 0, 0, 0
-        factor = 1.0 if scale is None else tl.load(scale)
+        i, j = _place(tl.program_id(0), down, across)
+        _prefetch(total_base, i * ROWS, j * COLUMNS, HEIGHT, WIDTH, ROWS, COLUMNS)
+    parts = 1 if scale is None else tl.cdiv(steps, _FP8_STEPS)
+    for job in tl.range(tl.cdiv(down * across - tl.program_id(0), PROGRAMS) * parts, flatten=True):
+        i, j = _place(tl.program_id(0) + job // parts * PROGRAMS, down, across)
         total = tl.zeros([ROWS, COLUMNS], tl.float32)
-        for _ in range(tl.sum(mine * depths)):
-            if token >= end:
-                tile += PROGRAMS
-                i, j = _place(tile % TILES, DOWN, ACROSS, BAND)
-                token = tl.load(starts + tile // TILES)
-                end = token + tl.load(counts + tile // TILES)
-            total = _gradient_step(
-                grad, inputs, total, token, i * ROWS, j * COLUMNS, scale is not None, PROMOTE
+        for step in range(tl.cdiv(steps, parts)):
+            if scale is None:
+                left = grad.load([start + step * STEP, i * ROWS]).T
+                right = inputs.load([start + step * STEP, j * COLUMNS])
+            else:
+                tile = step * parts + job % parts
+                tile = tl.where(tile < steps, start // STEP + tile, -1)  # out of bounds reads as zero
+                left = grad.load([tile, i * ROWS, 0]).reshape(ROWS, STEP)
+                right = inputs.load([tile, j * COLUMNS, 0]).reshape(COLUMNS, STEP).T
+            total = tl.dot(left, right, total, input_precision="ieee")
+        i, j = _place(tl.program_id(0) + finished // parts * PROGRAMS, down, across)
+        finished += 1
+        _write(totals, total * factor, matrix.to(tl.int32), i * ROWS, j * COLUMNS, True)
+        if MODE == 1 and down * across > PROGRAMS:
+            i, j = _place(
+                tl.minimum(tl.program_id(0) + finished // parts * PROGRAMS, down * across - 1), down, across
             )
-            token += STEP
-            if token >= end:
-                finished += PROGRAMS
-                expert = finished // TILES
-                row, column = _place(finished % TILES, DOWN, ACROSS, BAND)
-                matrix = tl.load(total_index + expert).to(tl.int32)
-                # An empty expert has multiplied its neighbour's rows. A store out of bounds is dropped.
-                row = tl.where(tl.load(counts + expert) > 0, row, DOWN)
-                _write(totals, total * factor, matrix, row * ROWS, column * COLUMNS, True)
-                total = tl.zeros([ROWS, COLUMNS], tl.float32)
+            _prefetch(total_base, i * ROWS, j * COLUMNS, HEIGHT, WIDTH, ROWS, COLUMNS)
 
 
 @kernel_for(add_weight_gradients_reference)
@@ -263,30 +221,18 @@ def add_weight_gradients(
     grad: Tensor, inputs: Tensor, totals: Stack, layout: Layout, scale: Tensor | None = None
 ) -> None:
     """Add each expert's `grad.T @ inputs` to its total. FP8 operands come transposed, with one `scale`."""
-    tiling, (height, width) = GRADIENT, totals.base.shape
-    step = tiling.depth_bytes // grad.element_size()
-    down, across = triton.cdiv(height, tiling.rows), triton.cdiv(width, tiling.columns)
-    programs = multiprocessors(grad.device) * tiling.per_sm or down * across * len(layout.counts)
+    deep = layout.rows >= _DEEP_ROWS * len(layout.counts)
+    tiling, (height, width) = _DEEP_GRADIENT if deep else _SHALLOW_GRADIENT, totals.base.shape
+    step = _STEP_BYTES // grad.element_size()
+    tiles = triton.cdiv(height, tiling.rows) * triton.cdiv(width, tiling.columns)
+    programs = triton.cdiv(tiles, tiling.tiles_each)
     operands = (
         TensorDescriptor.from_tensor(operand, [step, size] if scale is None else [1, size, step])
         for operand, size in ((grad, tiling.rows), (inputs, tiling.columns))
     )
-    _add_weight_gradients[(programs,)](
-        *operands,
-        totals.descriptor(tiling.rows, tiling.columns // tiling.pieces),
-        totals.index,
-        layout.starts,
-        layout.counts,
-        scale,
-        len(layout.counts),
-        down,
-        across,
-        tiling.columns,
-        step,
-        programs,
-        tiling.band,
-        tiling.promote,
-        tiling.mode,
-        num_stages=tiling.stages,
-        num_warps=tiling.warps,
-    )
+    _add_weight_gradients[(programs, len(layout.counts))](
+        *operands, totals.descriptor(tiling.rows, tiling.columns // tiling.pieces),
+        totals.base, totals.index, totals.stride, layout.starts, layout.counts, scale,
+        height, width, tiling.columns, step, programs, tiling.mode,
+        num_stages=tiling.stages, num_warps=tiling.warps,
+    )  # fmt: skip

@@ -28,12 +28,12 @@ def _permute(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ):
-    across: tl.constexpr = (WIDTH + COLUMNS - 1) // COLUMNS
-    first_row = tl.program_id(0) // across * ROWS
+    # One strip of columns at a time, so that a token is still in the cache for its other experts.
+    first_row = tl.program_id(0) * ROWS
     if first_row < tl.load(used_rows):
         route = tl.load(row_route + first_row + tl.arange(0, ROWS)).to(tl.int64)[:, None]
         row = (first_row + tl.arange(0, ROWS)[:, None]).to(tl.int64)
-        column = tl.program_id(0) % across * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+        column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
         values = tl.load(tokens + route // ROUTES * WIDTH + column, (route >= 0) & (column < WIDTH), 0.0)
         tl.store(rows + row * WIDTH + column, values, column < WIDTH)
 
@@ -42,7 +42,7 @@ def _permute(
 def permute(tokens: Tensor, layout: Layout) -> Tensor:
     width, block_rows, block_columns = tokens.shape[1], 8, 512
     rows = tokens.new_empty(layout.rows, width)
-    grid = (layout.rows // block_rows * triton.cdiv(width, block_columns),)
+    grid = (layout.rows // block_rows, triton.cdiv(width, block_columns))
     _permute[grid](
         tokens, rows, layout.row_route, layout.used_rows, width, layout.routes, block_rows, block_columns
     )

@@ -35,14 +35,14 @@ def _weights_are_plain(job: _Facts) -> Reasons:
         yield "GTP shards the weights"
 
 
-def _replaces_linear_layers(job: _Facts) -> Reasons:
+def _replaces_linear_layers(job: _Facts, **precisions: str) -> Reasons:
     m = job.m
     yield from _weights_are_plain(job)
     if m.fp8 or m.fp4:
         if job.get("precision.emulate"):
             yield "the precision is emulated"
-        elif m.fp4 or m.fp8_recipe != "tensorwise":
-            yield "its FP8 is that of precision=fp8_cs"
+        elif m.fp4 or m.fp8_recipe not in precisions.values():
+            yield f"its FP8 is that of precision={' or '.join(precisions)}"
     yield from job.set_among(
         "add_bias_linear",
         "activation_func_clamp_value",
@@ -79,7 +79,7 @@ def _experts(job: _Facts) -> Reasons:
         yield f"an expert's widths are not multiples of {_ROW_BYTES}"
     if m.fp8 and m.recompute_granularity == "selective" and "moe_act" in (m.recompute_modules or ()):
         yield "in FP8 it keeps the activation that recompute_modules=[moe_act] would drop"
-    yield from _replaces_linear_layers(job)
+    yield from _replaces_linear_layers(job, fp8_cs="tensorwise")
     yield from job.set_among(
         "moe_mlp_glu_interleave_size",
         "moe_use_grouped_tensor",
@@ -100,7 +100,11 @@ def _experts(job: _Facts) -> Reasons:
 def _mlp(job: _Facts) -> Reasons:
     if not _is_swiglu(job.m):
         yield "the activation is not SwiGLU"
-    yield from _replaces_linear_layers(job)
+    yield from _replaces_linear_layers(job, fp8_cs="tensorwise", fp8_ds="delayed")
+    if job.m.fp8 and not job.m.fp8_wgrad:
+        yield "fp8_wgrad=false needs the activation in BF16"
+    if job.m.fp8 and job.m.fp8_recipe == "delayed" and job.m.recompute_granularity:
+        yield "recomputation needs delayed scales of earlier steps"
     yield from job.set_among(
         "tp_comm_overlap",
         "symmetric_ar_type",
@@ -154,7 +158,7 @@ def _adam(job: _Facts) -> Reasons:
 
 
 def _qk_norm_rope(job: _Facts) -> Reasons:
-    """Megatron has this kernel, but leaves it off and fails wherever it does not fit."""
+    """It enters through `fused_single_qkv_rope`, under which Megatron fails wherever that does not fit."""
     m = job.m
     rotary = job.get("model.position_embedding_type") == "rope"
     if m.multi_latent_attention or not (m.qk_layernorm and rotary and m.normalization == "RMSNorm"):
@@ -166,8 +170,6 @@ def _qk_norm_rope(job: _Facts) -> Reasons:
     channels = m.kv_channels or 0
     if channels & (channels - 1):
         yield "kv_channels is not a power of two"
-    if job.get("action") == "grpo":
-        yield "it cannot generate text"
     yield from job.set_among(
         "qk_l2_norm",
         "rotary_interleaved",
@@ -178,8 +180,8 @@ def _qk_norm_rope(job: _Facts) -> Reasons:
     )
 
 
-def _no_compile(job: _Facts) -> Reasons:
-    """With SwiGLU, no bias and no dropout, all that Megatron compiles is a sum and a token count."""
+def _quick_start(job: _Facts) -> Reasons:
+    """No compiling or autotuning. Without bias and dropout, a SwiGLU model would compile only a sum."""
     m = job.m
     if not _is_swiglu(m) or job.get("model.hybrid_layer_pattern") or m.moe_token_dispatcher_type == "flex":
         yield "torch.compile fuses part of this model's layers"
@@ -201,7 +203,7 @@ _KERNELS = {
     "mlp": _mlp,
     "adam": _adam,
     "qk_norm_rope": _qk_norm_rope,
-    "no_compile": _no_compile,
+    "quick_start": _quick_start,
 }
 NAMES = tuple(_KERNELS)
 
@@ -244,5 +246,5 @@ def derive_kernels(draft: Draft) -> None:
         draft.rewrite("kernels.use", [*draft["kernels.use"], "fp8_head"], "kernels.fp8_head")
     if "qk_norm_rope" in draft["kernels.use"]:
         draft.derive("fused_single_qkv_rope", True, "kernel qk_norm_rope")
-    if "no_compile" in draft["kernels.use"]:
-        draft.derive("env.TORCHDYNAMO_DISABLE", "1", "kernel no_compile")
+    if "quick_start" in draft["kernels.use"]:
+        draft.derive("env.TORCHDYNAMO_DISABLE", "1", "kernel quick_start")

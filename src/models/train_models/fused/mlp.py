@@ -1,4 +1,4 @@
-"""Dense SwiGLU blocks. In BF16 the activation is not kept; in FP8 it finds its own scale."""
+"""Dense SwiGLU blocks. In BF16 the activation is not kept; in FP8 it is quantized on the way."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -16,6 +16,7 @@ from torch import Tensor, nn
 
 from train_kernels import fp8
 from train_kernels.activation import activate, activate_backward
+from train_kernels.delayed import swiglu_to_fp8
 from train_kernels.mlp import swiglu_and_project
 from train_models.fused.experts import gradient_dtype
 from train_models.upstream import fused as upstream
@@ -45,7 +46,7 @@ def _with_bias(mlp: MLP, tokens: Tensor, **_: Any) -> tuple[Tensor, None]:
 def _forward(mlp: MLP, tokens: Tensor) -> Tensor:
     hidden, _ = mlp.linear_fc1(tokens)
     if upstream.fp8_is_on(mlp.config):
-        activated = _SwigluToFp8.apply(hidden, gradient_dtype(mlp.config))
+        activated = _SwigluToFp8.apply(hidden, mlp)
         out, _ = mlp.linear_fc2(activated)
         activated.update_usage(rowwise_usage=False, columnwise_usage=True)  # all that backward needs
         return out
@@ -60,20 +61,27 @@ def _forward(mlp: MLP, tokens: Tensor) -> Tensor:
 
 
 class _SwigluToFp8(torch.autograd.Function):
-    """Both neighbours are Transformer Engine's linear layers, which would read each tensor twice more."""
+    """Both neighbours are Transformer Engine's linear layers, which take the result as it is."""
 
     @staticmethod
-    def forward(ctx: Any, hidden: Tensor, gradient_dtype: torch.dtype) -> Tensor:
+    def forward(ctx: Any, hidden: Tensor, mlp: MLP) -> Tensor:
         ctx.save_for_backward(hidden)
-        ctx.gradient_dtype = gradient_dtype
-        activated = fp8.quantize(*activate(hidden.flatten(0, -2), True), torch.float8_e4m3fn)
-        return upstream.as_te_tensor(activated, (*hidden.shape[:-1], hidden.shape[-1] // 2), hidden.dtype)
+        ctx.mlp, rows, dtype = mlp, hidden.flatten(0, -2), torch.float8_e4m3fn
+        if mlp.config.fp8_recipe == "delayed":
+            quantized = swiglu_to_fp8(rows, upstream.delayed_scale(mlp.linear_fc2, dtype, of_gradient=False))
+        else:
+            quantized = fp8.quantize(*activate(rows, True), dtype)
+        return upstream.as_te_tensor(quantized, (*hidden.shape[:-1], hidden.shape[-1] // 2), hidden.dtype)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        (hidden,) = ctx.saved_tensors
-        grad_hidden, amax, _ = activate_backward(
-            grad.contiguous().flatten(0, -2), hidden.flatten(0, -2), True
-        )
-        quantized = fp8.quantize(grad_hidden, amax, ctx.gradient_dtype)
+        (hidden,), mlp, dtype = ctx.saved_tensors, ctx.mlp, gradient_dtype(ctx.mlp.config)
+        rows, grad = hidden.flatten(0, -2), grad.contiguous().flatten(0, -2)
+        if mlp.config.fp8_recipe == "delayed":
+            quantized = swiglu_to_fp8(
+                rows, upstream.delayed_scale(mlp.linear_fc1, dtype, of_gradient=True), grad
+            )
+        else:
+            grad_rows, amax, _ = activate_backward(grad, rows, True)
+            quantized = fp8.quantize(grad_rows, amax, dtype)
         return upstream.as_te_tensor(quantized, hidden.shape, hidden.dtype), None

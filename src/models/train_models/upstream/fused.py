@@ -6,42 +6,57 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
+from megatron.core.fusions import fused_mla_yarn_rope_apply as rope
 from megatron.core.optimizer import optimizer as optimizer_module
+from megatron.core.transformer import attention
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
+from train_kernels.delayed import DelayedScale
 from train_kernels.fp8 import Quantized
+from train_kernels.qk_norm_rope import Heads, qk_norm_rope
 
-_CORE, _TE = "megatron.core", "transformer_engine.pytorch"
-_DISTRIBUTED = f"{_CORE}.optimizer.distrib_optimizer:DistributedOptimizer"
 RELIES_ON = {
-    f"{_CORE}.transformer.moe.moe_layer:MoELayer.routed_experts_compute": (
+    "megatron.core.transformer.moe.moe_layer:MoELayer.routed_experts_compute": (
         "hands the dispatcher's token counts to the experts unread, so a layout can take their place"
     ),
-    f"{_CORE}.transformer.moe.token_dispatcher:MoEAlltoAllTokenDispatcher": (
+    "megatron.core.transformer.moe.token_dispatcher:MoEAlltoAllTokenDispatcher": (
         "our dispatchers replace its sort by expert, and use the counts and splits that it keeps"
     ),
-    f"{_CORE}.transformer.moe.experts:TEGroupedMLP.forward": "is replaced; its parameters stay",
-    f"{_CORE}.transformer.mlp:MLP.forward": "is replaced; its parameters stay",
-    f"{_CORE}.models.gpt.gpt_model:GPTModel._postprocess": "passes the logits to the loss untouched",
-    f"{_CORE}.models.hybrid.hybrid_model:HybridModel.forward": "passes the logits to the loss untouched",
-    f"{_CORE}.transformer.multi_token_prediction:process_mtp_loss": (
+    "megatron.core.transformer.moe.experts:TEGroupedMLP.forward": "is replaced; its parameters stay",
+    "megatron.core.transformer.mlp:MLP.forward": "is replaced; its parameters stay",
+    "megatron.core.models.gpt.gpt_model:GPTModel._postprocess": "passes the logits to the loss untouched",
+    "megatron.core.models.hybrid.hybrid_model:HybridModel.forward": "passes the logits to the loss untouched",
+    "megatron.core.transformer.multi_token_prediction:process_mtp_loss": (
         "passes the logits to the loss untouched, and sets the token weights that the fused head predicts"
     ),
-    f"{_CORE}.pipeline_parallel.schedules:forward_step_calc_loss": (
+    "megatron.core.pipeline_parallel.schedules:forward_step_calc_loss": (
         "sets the token weights that the fused head predicts"
     ),
-    f"{_CORE}.distributed.distributed_data_parallel:DistributedDataParallel._make_backward_post_hook": (
+    "megatron.core.distributed.distributed_data_parallel:DistributedDataParallel._make_backward_post_hook": (
         "ignores the gradient of a parameter marked grad_added_to_main_grad"
     ),
-    f"{_CORE}.optimizer.optimizer:ChainedOptimizer.step": "clips through a function that we intercept",
-    f"{_CORE}.optimizer.optimizer:MixedPrecisionOptimizer.step_with_ready_grads": (
+    "megatron.core.optimizer.optimizer:ChainedOptimizer.step": "clips through a function that we intercept",
+    "megatron.core.optimizer.optimizer:MixedPrecisionOptimizer.step_with_ready_grads": (
         "copies to the model straight after the inner step, which has then done it already"
     ),
-    f"{_DISTRIBUTED}._copy_main_params_to_model_params": "shows where each shard lies in the model's buffer",
-    f"{_DISTRIBUTED}._get_fp8_params_and_shard_fp32_from_fp8": "lists FP8 parameters alike on every rank",
-    f"{_TE}.tensor.storage.float8_tensor_storage:Float8TensorStorage": "holds data, transpose and scale",
-    f"{_TE}.module.grouped_linear:GroupedLinear.forward": "shows how a graph skips a weight's quantization",
+    "megatron.core.optimizer.distrib_optimizer:DistributedOptimizer._copy_main_params_to_model_params": (
+        "shows where each shard lies in the model's buffer"
+    ),
+    "megatron.core.optimizer.distrib_optimizer:DistributedOptimizer._get_fp8_params_and_shard_fp32_from_fp8": (
+        "lists FP8 parameters alike on every rank"
+    ),
+    "megatron.core.fusions.fused_qkv_qknorm_rope:fused_qkv_qknorm_rope": "is replaced by a faster one",
+    "megatron.core.fusions.fused_mla_yarn_rope_apply:": "has four autotuned kernels, whose tilings we fix",
+    "transformer_engine.pytorch.module.linear:Linear._get_quantizers": (
+        "shows which delayed scale is the input's and the gradient's"
+    ),
+    "transformer_engine.pytorch.tensor.storage.float8_tensor_storage:Float8TensorStorage": (
+        "holds data, transpose and scale"
+    ),
+    "transformer_engine.pytorch.module.grouped_linear:GroupedLinear.forward": (
+        "shows how a graph skips a weight's quantization"
+    ),
 }
 
 
@@ -53,6 +68,38 @@ def replace_method(owner: Any, name: str, replacement: Callable[..., Any]) -> No
 def retype(dispatcher: Any, kind: type) -> None:
     """`MoELayer` picks its dispatcher's class itself."""
     dispatcher.__class__ = kind
+
+
+def _qk_norm_rope(
+    mixed: Tensor,
+    angles: Tensor,
+    _key_angles: Tensor,  # the same, in self-attention
+    query_weight: Tensor,
+    key_weight: Tensor,
+    queries: int,
+    eps: float,
+    zero_centered: bool,
+) -> Heads:
+    mixed, weights = mixed.unflatten(3, (queries + 2, -1)), torch.stack([query_weight, key_weight])
+    halves = angles.flatten(1)[: len(mixed), : mixed.shape[-1] // 2].float()
+    return qk_norm_rope(mixed, weights.float() + 1 if zero_centered else weights, halves, eps)
+
+
+def replace_qk_norm_rope() -> None:
+    """For the whole process. Attention calls it only under `fused_single_qkv_rope`."""
+    attention.fused_qkv_qknorm_rope = _qk_norm_rope
+
+
+def skip_mla_autotuning() -> None:
+    """Each process would compile and time eight tilings of four kernels. These are the fastest on Hopper."""
+    tilings = {
+        rope._autotuned_mla_rope_fwd_inplace_kernel: 32,
+        rope._autotuned_mla_rope_bwd_inplace_kernel: 32,
+        rope._mla_rope_fwd_kv_split_kernel: 16,
+        rope._mla_rope_bwd_kv_split_kernel: 32,
+    }
+    for kernel, heads in tilings.items():
+        kernel.configs = [config for config in kernel.configs if config.kwargs["BLOCK_H"] == heads]
 
 
 def fp8_is_on(config: Any) -> bool:
@@ -92,6 +139,14 @@ def fp8_parts(parameter: Any) -> Quantized:
 
 def fp8_scale(parameter: Any) -> Tensor:
     return parameter._scale_inv
+
+
+def delayed_scale(linear: Any, dtype: torch.dtype, *, of_gradient: bool) -> DelayedScale:
+    """That of a linear layer's input, or of its output's gradient."""
+    if not of_gradient:
+        linear.init_fp8_metadata()  # The layer's first forward pass would make the scales too late.
+    quantizer = linear.quantizers["scaling_bwd" if of_gradient else "scaling_fwd"][0]
+    return DelayedScale(quantizer.scale, quantizer.amax, dtype)
 
 
 def as_te_tensor(quantized: Quantized, shape: Sequence[int], dtype: torch.dtype) -> Any:
