@@ -207,7 +207,7 @@ def _add_weight_gradients(
                 right = inputs.load([tile, j * COLUMNS, 0]).reshape(COLUMNS, STEP).T
             total = tl.dot(left, right, total, input_precision="ieee")
         i, j = _place(tl.program_id(0) + finished // parts * PROGRAMS, down, across)
-        finished += 1
+        finished += 1  # noqa: SIM113
         _write(totals, total * factor, matrix.to(tl.int32), i * ROWS, j * COLUMNS, True)
         if MODE == 1 and down * across > PROGRAMS:
             i, j = _place(

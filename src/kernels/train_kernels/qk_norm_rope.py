@@ -33,7 +33,8 @@ def qk_norm_rope_reference(mixed: Tensor, weights: Tensor, angles: Tensor, eps: 
 @triton.jit
 def _qk_norm_rope(
     mixed, weights, cosines, sines, queries, keys, values, grad_mixed, grad_weights, tokens, batch, eps,
-    GROUPS: tl.constexpr, QUERIES: tl.constexpr, HALF: tl.constexpr, TOKENS: tl.constexpr, HEADS: tl.constexpr,
+    GROUPS: tl.constexpr, QUERIES: tl.constexpr, HALF: tl.constexpr,
+    TOKENS: tl.constexpr, HEADS: tl.constexpr,
 ):  # fmt: skip
     """Writes the three outputs or, given `grad_mixed`, reads their gradients."""
     head = tl.program_id(1) * HEADS + tl.arange(0, HEADS)[:, None]

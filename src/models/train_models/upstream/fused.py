@@ -43,7 +43,7 @@ RELIES_ON = {
     "megatron.core.optimizer.distrib_optimizer:DistributedOptimizer._copy_main_params_to_model_params": (
         "shows where each shard lies in the model's buffer"
     ),
-    "megatron.core.optimizer.distrib_optimizer:DistributedOptimizer._get_fp8_params_and_shard_fp32_from_fp8": (
+    "megatron.core.optimizer.distrib_optimizer:DistributedOptimizer._get_fp8_params_and_shard_fp32_from_fp8": (  # noqa: E501
         "lists FP8 parameters alike on every rank"
     ),
     "megatron.core.fusions.fused_qkv_qknorm_rope:fused_qkv_qknorm_rope": "is replaced by a faster one",
