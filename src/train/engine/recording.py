@@ -1,16 +1,21 @@
-"""Write a run's metrics and notices to its folder. Only the first rank does."""
+"""Write a run's metrics and notices to its folder and its trackers. Only the first rank does."""
 
 import json
 import logging
-from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
+import platform
+import re
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
+from pathlib import Path
 
+import torch
 import torch.distributed as dist
 
+from train.engine.profiling import Profiler
 from train.job import Job
-from train.run_folder import FORMAT_VERSION, RunFolder, strict_json, write_text
-
-Record = Callable[[dict[str, float]], None]
+from train.run_folder import FORMAT_VERSION, RunFolder, strict_json, write_json, write_text
+from train.tracking import trackers
+from train.tracking.trackers import Record
 
 # The console shows what is logged here. Megatron's logger says when a step overflowed and was run again.
 notices = logging.getLogger("train")
@@ -27,20 +32,46 @@ def show_notices(folder: RunFolder) -> None:
 
 @contextmanager
 def recording(job: Job, folder: RunFolder, first_step: int) -> Iterator[Record]:
-    """Steps from `first_step` on that an earlier attempt recorded are about to be taken again, and go."""
-    if dist.get_rank() != 0:
-        yield lambda metrics: None
-        return
-    from torch.utils.tensorboard import SummaryWriter
-
-    kept = [record for record in folder.read_metrics() if record["step"] < first_step]
-    write_text(folder.metrics, "".join(json.dumps(record) + "\n" for record in kept))
-    board = SummaryWriter(folder.path / "tensorboard", purge_step=first_step)
-    with open(folder.metrics, "a", buffering=1, encoding="utf-8") as lines, closing(board):
+    """Every rank enters this and reports each step, because any rank may be profiled."""
+    with ExitStack() as stack:
+        sinks = []
+        if dist.get_rank() == 0:
+            _write_hardware(job, folder)
+            sinks.append(stack.enter_context(_metrics_file(folder, first_step)))
+            if job.config.logger.tensorboard:
+                sinks.append(stack.enter_context(trackers.tensorboard(folder, first_step)))
+            if job.config.logger.wandb:
+                sinks.append(stack.enter_context(trackers.weights_and_biases(job, folder)))
+        profiler = stack.enter_context(closing(Profiler(job, folder, first_step)))
 
         def record(metrics: dict[str, float]) -> None:
-            lines.write(json.dumps(strict_json(metrics) | {"version": FORMAT_VERSION}) + "\n")
-            for name in metrics.keys() - {"step"}:
-                board.add_scalar(name, metrics[name], metrics["step"])
+            for sink in sinks:
+                sink(metrics)
+            profiler.after(int(metrics["step"]))
 
         yield record
+
+
+@contextmanager
+def _metrics_file(folder: RunFolder, first_step: int) -> Iterator[Record]:
+    """Steps from `first_step` on that an earlier attempt recorded are about to be taken again, and go."""
+    kept = [record for record in folder.read_metrics() if record["step"] < first_step]
+    write_text(folder.metrics, "".join(json.dumps(record) + "\n" for record in kept))
+    with open(folder.metrics, "a", buffering=1, encoding="utf-8") as lines:
+        yield lambda metrics: print(
+            json.dumps(strict_json(metrics) | {"version": FORMAT_VERSION}), file=lines
+        )
+
+
+def _write_hardware(job: Job, folder: RunFolder) -> None:
+    """What the worker really runs on, which decides whether two runs' speeds can be compared."""
+    device = (
+        torch.cuda.get_device_name() if job.on_gpu else f"{_processor()}, {torch.get_num_threads()} threads"
+    )
+    found = {"device": device, "count": dist.get_world_size(), "capability": job.config.hw.capability}
+    write_json(folder.path / "hardware.json", {"version": FORMAT_VERSION} | found)
+
+
+def _processor() -> str:
+    name = re.search(r"^model name\s*: (.*)", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
+    return name[1] if name else platform.machine()

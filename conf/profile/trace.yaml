@@ -1,0 +1,4 @@
+# A torch profiler trace, for Perfetto or chrome://tracing.
+defaults: [none, _self_]
+
+kind: trace

@@ -1,0 +1,93 @@
+"""One metric over the steps, as SVG. No text of the user's enters a chart: the page's table is the legend."""
+
+import io
+import math
+import re
+from collections.abc import Sequence
+
+import matplotlib
+from matplotlib.figure import Figure
+from matplotlib.ticker import EngFormatter, MaxNLocator, PercentFormatter
+
+from train.report.runs import Run
+
+TITLES = {
+    "reward": "Reward",
+    "loss": "Loss",
+    "val_loss": "Validation loss",
+    "grad_norm": "Gradient norm",
+    "tokens_per_s": "Throughput, tokens/s",
+    "mfu": "MFU",
+    "memory_gib": "Peak memory, GiB",
+    "expert_load": "Expert load, busiest over even",
+}
+_FROM_ZERO = ("tokens_per_s", "mfu", "memory_gib")
+_COLOURS = ("#2f6fde", "#e8710a", "#1a9850", "#d6334a", "#8e5bd4", "#0aa3b5", "#b08800", "#d957b0", "#7a8591")
+_INK = "#7a8591"  # Reads on a light page and on a dark one.
+_MOST_POINTS = 800
+
+type Point = tuple[float, float]
+
+
+def colour(index: int) -> str:
+    return _COLOURS[index % len(_COLOURS)]
+
+
+def is_dashed(run: Run) -> bool:
+    return bool({"emulated", "benchmark"} & set(run.labels))
+
+
+def thinned(points: Sequence[Point]) -> list[Point]:
+    """The lowest and the highest of each stretch, so that a spike of one step stays in sight."""
+    if len(points) <= _MOST_POINTS:
+        return list(points)
+    size = math.ceil(2 * len(points) / _MOST_POINTS)
+    stretches = (points[start : start + size] for start in range(0, len(points), size))
+    extremes = {pick(stretch, key=lambda point: point[1]) for stretch in stretches for pick in (min, max)}
+    return sorted(extremes | {points[0], points[-1]})
+
+
+def chart(runs: Sequence[Run], metric: str) -> str | None:
+    """None if no run has the metric. The line of run N is in a group with `data-run="N"`."""
+    figure = Figure(figsize=(5.2, 2.9), layout="constrained")
+    axes = figure.subplots()
+    for index, run in enumerate(runs):
+        points = [
+            (line["step"], line[metric]) for line in run.metrics if math.isfinite(line.get(metric, math.nan))
+        ]
+        if points:
+            style = ("o" if len(points) <= 12 else "") + ("--" if is_dashed(run) else "-")
+            steps, values = zip(*thinned(points), strict=True)
+            axes.plot(
+                steps, values, style, color=colour(index), linewidth=1.3, markersize=3, gid=f"run-{index}"
+            )
+    if not axes.lines:
+        return None
+    low, high = axes.dataLim.intervaly
+    if metric in _FROM_ZERO and high > 0:
+        axes.set_ylim(0, 1.08 * high)
+    if metric == "grad_norm" and high > 30 * low > 0:
+        axes.set_yscale("log")
+    if metric in ("tokens_per_s", "mfu"):
+        axes.yaxis.set_major_formatter(PercentFormatter(1) if metric == "mfu" else EngFormatter(sep=""))
+    axes.xaxis.set_major_locator(MaxNLocator(6, integer=True, min_n_ticks=1))
+    axes.set_xlabel("step", color=_INK, fontsize=9)
+    axes.tick_params(which="both", colors=_INK, labelsize=9, length=0)
+    axes.grid(color=_INK, alpha=0.2)
+    axes.set_frame_on(False)
+    return _inline(figure, metric)
+
+
+def _inline(figure: Figure, salt: str) -> str:
+    buffer = io.StringIO()
+    with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": salt}):
+        figure.savefig(
+            buffer,
+            format="svg",
+            transparent=True,
+            metadata=dict.fromkeys(("Creator", "Date", "Format", "Type")),
+        )
+    svg = buffer.getvalue()
+    svg = re.sub(r' xmlns(:xlink)?="[^"]*"|<style.*?</style>', "", svg[svg.index("<svg") :], flags=re.DOTALL)
+    svg = re.sub(r'<g id="run-(\d+)"', r'<g data-run="\1"', svg)
+    return re.sub(r'<g id="[^"]*"', "<g", svg)  # The other ids would repeat from chart to chart.

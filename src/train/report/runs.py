@@ -1,0 +1,148 @@
+"""Read runs back from their folders: finished or not, from this release or an earlier one."""
+
+import json
+import os
+import re
+import statistics
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from train.config import keys
+from train.errors import ConfigError
+from train.run_folder import FORMAT_VERSION, RunFolder
+
+SWEEP_FILE = "sweep.json"
+_NOT_RUNS = {"checkpoints", "data_cache", "logs", "profile", "tensorboard", "wandb"}
+_SPEED = re.compile(r".*_ms|.*_per_s|tflops_per_gpu|.*mfu")
+_LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
+
+
+@dataclass(frozen=True)
+class Run:
+    name: str
+    folder: Path | None  # A job that its sweep refused has none.
+    status: str
+    error: str | None = None
+    labels: list[str] = field(default_factory=list)
+    settings: dict[str, Any] = field(default_factory=dict)
+    origins: dict[str, str] = field(default_factory=dict)
+    metrics: list[dict[str, float]] = field(default_factory=list)
+    figures: dict[str, float] = field(default_factory=dict)
+
+
+def read_stored(path: Path) -> dict[str, Any]:
+    """One of our JSON or YAML files. Empty if it is not there."""
+    try:
+        text = path.read_text(encoding="utf-8-sig")
+        content = json.loads(text) if path.suffix == ".json" else yaml.load(text, _LOADER)
+    except FileNotFoundError:
+        return {}
+    except (OSError, ValueError, yaml.YAMLError) as error:
+        raise ConfigError(f"{path} cannot be read: {error}") from None
+    if not isinstance(content, dict):
+        raise ConfigError(f"{path} cannot be read: it holds no mapping.")
+    if content.get("version", FORMAT_VERSION) not in range(FORMAT_VERSION + 1):
+        raise ConfigError(f"{path} has format version {content['version']}. Upgrade Hydratron.")
+    return content
+
+
+def read_settings(folder: Path) -> dict[str, Any]:
+    return dict(_leaves(read_stored(RunFolder(folder).config)))
+
+
+def _leaves(tree: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for name, value in tree.items():
+        key = f"{prefix}{name}"
+        if isinstance(value, dict) and not keys.kind_of_key(key):
+            yield from _leaves(value, f"{key}.")
+        elif key != "version":
+            yield key, value
+
+
+def _read_metrics(folder: RunFolder) -> list[dict[str, float]]:
+    try:
+        return [
+            {name: float(value) for name, value in line.items() if name != "version" and value is not None}
+            | {"step": int(line["step"])}
+            for line in folder.read_metrics()
+        ]
+    except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
+        raise ConfigError(f"{folder.metrics} cannot be read: {error}") from None
+
+
+def _measured(metrics: list[dict[str, float]], gpus: int) -> dict[str, float]:
+    """Each metric's last value. As in `result.json`, speeds are medians over the second half."""
+    figures = {name: value for line in metrics for name, value in line.items()}
+    for name in filter(_SPEED.fullmatch, figures):
+        if late := [line[name] for line in metrics[len(metrics) // 2 :] if name in line]:
+            figures[name] = statistics.median(late)
+    if "tokens_per_s" in figures:
+        figures["tokens_per_s_per_gpu"] = figures["tokens_per_s"] / gpus
+    return figures
+
+
+def predicted(plan: Mapping[str, Any]) -> dict[str, float]:
+    names = ("tokens_per_s_per_gpu", "memory_gib")
+    return {f"predicted_{name}": float(plan[name]) for name in names if plan.get(name) is not None}
+
+
+def plan_errors(plan: Mapping[str, Any]) -> str | None:
+    return "\n".join(p["message"] for p in plan.get("problems", []) if p["severity"] == "error") or None
+
+
+def read_run(path: Path) -> Run:
+    folder = RunFolder(path)
+    settings, metrics = read_settings(path), _read_metrics(folder)
+    if not settings:
+        raise ConfigError(f"{path} is not a run's folder: it has no config.yaml.")
+    plan, result = read_stored(folder.plan), read_stored(folder.result)
+    if settings.get("action") == "plan":
+        status, figures = "planned" if plan.get("ok") else "refused", predicted(plan)
+    else:
+        gpus = read_stored(path / "hardware.json").get("count") or settings.get("gpus") or 1
+        status, figures = result.get("status", "unfinished"), _measured(metrics, gpus)
+    error = result.get("error") or plan_errors(plan)
+    labels = list(result.get("labels") or plan.get("labels", []))
+    return Run(path.name, path, status, error, labels, settings, plan.get("origins", {}), metrics, figures)
+
+
+def _never_started(sweep: Path) -> Iterator[Run]:
+    for job in read_stored(sweep / SWEEP_FILE).get("jobs", []):
+        if job["folder"] is None or not RunFolder(sweep / job["folder"]).config.exists():
+            yield Run(" ".join(job["overrides"]), None, job["status"], job["error"])
+
+
+def _in_natural_order(name: str) -> list[Any]:
+    return [int(part) if index % 2 else part for index, part in enumerate(re.split(r"([0-9]+)", name))]
+
+
+def _walk(root: Path) -> Iterator[Run]:
+    for path, folders, files in root.walk():
+        folders[:] = sorted((f for f in folders if f not in _NOT_RUNS and f[0] != "."), key=_in_natural_order)
+        try:
+            if "config.yaml" in files and {"plan.json", "metrics.jsonl", "result.json"} & set(files):
+                yield read_run(path)
+            if SWEEP_FILE in files:
+                yield from _never_started(path)
+        except ConfigError as error:  # One damaged run must not hide the others.
+            yield Run(path.name, path, "unreadable", str(error))
+
+
+def find_runs(folders: Iterable[str | os.PathLike[str]]) -> list[Run]:
+    """All runs in or below the folders, each named by the part of its path that tells it from the rest."""
+    found: dict[Any, Run] = {}
+    for folder in folders:
+        root = Path(folder).expanduser().resolve()
+        if not root.is_dir():
+            raise ConfigError(f"{folder} is not a folder.")
+        if not (runs := list(_walk(root))):
+            raise ConfigError(f"There is no run in {folder} or below it.")
+        found |= {run.folder or (root, run.name): run for run in runs}
+    parents = [run.folder.parent for run in found.values() if run.folder]
+    shared = os.path.commonpath(parents) if parents else ""
+    named = [replace(r, name=str(r.folder.relative_to(shared))) if r.folder else r for r in found.values()]
+    return sorted(named, key=lambda run: run.folder is None)

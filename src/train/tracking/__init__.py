@@ -1,0 +1,1 @@
+"""What a run records besides `metrics.jsonl`: trackers and profiles."""
