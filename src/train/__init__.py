@@ -7,6 +7,19 @@ from train.config.compose import compose
 from train.config.schema import Config
 from train.errors import ConfigError
 from train.launch import Result, run
+from train.notebook import diff, load_metrics, load_runs, multirun
 from train.planning import Plan, plan
 
-__all__ = ["Config", "ConfigError", "Plan", "Result", "compose", "plan", "run"]
+__all__ = [
+    "Config",
+    "ConfigError",
+    "Plan",
+    "Result",
+    "compose",
+    "diff",
+    "load_metrics",
+    "load_runs",
+    "multirun",
+    "plan",
+    "run",
+]

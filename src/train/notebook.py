@@ -1,0 +1,79 @@
+"""Configs, runs and sweeps as DataFrames. pandas is imported on first use, as it would slow every command."""
+
+import os
+from typing import TYPE_CHECKING, Any
+
+from rich.console import Console
+
+from train.comparison import differing
+from train.config.schema import Config
+from train.launch import Result
+from train.planning import Plan
+from train.report import export
+from train.report.runs import Run, find_runs
+from train.report.table import causes
+from train.resolve import resolve
+
+if TYPE_CHECKING:
+    from pandas import DataFrame
+
+type Runs = str | os.PathLike[str] | Result
+
+
+def _frame(rows: list[dict[str, Any]], **options: Any) -> "DataFrame":
+    import pandas
+
+    return pandas.DataFrame(rows, **options)
+
+
+def diff(left: Config | Plan, right: Config | Plan) -> "DataFrame":
+    """The keys whose resolved values differ, each with both values and who set them."""
+    jobs = [side.job if isinstance(side, Plan) else resolve(side) for side in (left, right)]
+    stated = dict.fromkeys(key for job in jobs for key in job.values)
+    # A Megatron field that only one side states has Megatron's default on the other.
+    values = [{key: job.values.get(key, job.origin(key).value) for key in stated} for job in jobs]
+    columns = ["key", "left", "right", "left set by", "right set by"]
+    rows = [
+        dict(
+            zip(
+                columns,
+                [key, *(v[key] for v in values), *(job.origin(key).source for job in jobs)],
+                strict=True,
+            )
+        )
+        for key in differing(values)
+    ]
+    return _frame(rows, columns=columns, dtype=object).set_index("key")
+
+
+def _find(places: tuple[Runs, ...]) -> list[Run]:
+    if not places:
+        raise TypeError("Give a run, or a folder above runs.")
+    return find_runs(place.folder if isinstance(place, Result) else place for place in places)
+
+
+def load_runs(*places: Runs) -> "DataFrame":
+    """A row for each run in or below the folders: its status, the settings that differ, and its figures."""
+    return _frame(export.records(_find(places))).set_index("run")
+
+
+def load_metrics(*places: Runs) -> "DataFrame":
+    """A row for each step of each run, with the settings that tell the runs apart."""
+    runs = _find(places)
+    keys = causes(runs)
+    rows = [
+        {"run": run.name, "labels": ", ".join(run.labels)}
+        | {key: run.settings.get(key) for key in keys}
+        | line
+        for run in runs
+        for line in run.metrics
+    ]
+    return _frame(rows) if rows else _frame([], columns=["run", "labels", "step"])
+
+
+def multirun(*overrides: str, config_dir: str | os.PathLike[str] | None = None) -> "DataFrame":
+    """Sweep as `-m` would. Returns a row for each job, best first; one that failed has an `error`."""
+    from train.sweep.multirun import sweep
+
+    swept = sweep(overrides, config_dir, Console(quiet=True))
+    return _frame([swept.record(varied, trial) for varied, trial in swept.ranked()])

@@ -1,0 +1,65 @@
+"""Give each job of a sweep its folder: the one in which it ran before, or a new one."""
+
+import re
+from collections.abc import Sequence
+from contextlib import suppress
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+from train.config import keys
+from train.config.compose import interpolate
+from train.config.schema import Config
+from train.errors import ConfigError
+from train.job import Job
+from train.report.runs import read_settings
+from train.sweep.trials import holds
+
+_NUMBER = re.compile(r"\$\{hydra[.:]job\.(num|id)\}")
+_OVERRIDES = re.compile(r"\$\{hydra[.:]job\.override_dirname\}")
+
+
+class Folders:
+    """A job is known by its resolved settings, so a grid that has grown still finds its finished jobs."""
+
+    def __init__(self, root: Path, subdir: str) -> None:
+        self._root, self._subdir = root, subdir
+        self._claimed: set[Path] = set()
+        self._settings: dict[Path, dict[str, Any]] = {}
+        numbers = (int(path.name) for path in root.iterdir() if re.fullmatch("[0-9]+", path.name))
+        self._earlier = sorted(numbers) if _NUMBER.fullmatch(subdir) else []
+
+    def claim(self, number: int, varied: Sequence[str], config: Config, job: Job | None) -> Path:
+        """`job` is None for a plan, which is never worth finding again."""
+        wanted = self._root / self._spell(number, varied, config)
+        known = [wanted, *(self._root / str(earlier) for earlier in self._earlier)]
+        own = (path for path in known if job and path not in self._claimed and holds(self._stored(path), job))
+        if _NUMBER.fullmatch(self._subdir):
+            others = (self._root / str(later) for later in count(number))
+        else:
+            others = (wanted.with_name(wanted.name + f"_{n}" * (n > 1)) for n in count(1))
+        path = next(own, None) or next(path for path in others if self._is_free(path))
+        self._claimed.add(path)
+        return path
+
+    def _stored(self, path: Path) -> dict[str, Any]:
+        if path not in self._settings:
+            self._settings[path] = {}
+            with suppress(ConfigError):  # A damaged folder is neither reused nor overwritten.
+                self._settings[path] = read_settings(path)
+        return self._settings[path]
+
+    def _is_free(self, path: Path) -> bool:
+        if path in self._claimed:
+            return False
+        is_empty = not path.exists() or (path.is_dir() and not any(path.iterdir()))
+        return is_empty or self._stored(path).get("action") == "plan"
+
+    def _spell(self, number: int, varied: Sequence[str], config: Config) -> str:
+        overrides = re.sub(r"[^\w.,=+-]+", "_", ",".join(sorted(varied)))[:200] or "job"
+        subdir = _OVERRIDES.sub(overrides, _NUMBER.sub(str(number), self._subdir))
+        return (
+            str(interpolate(keys.flatten(config) | {"subdir": subdir}, ["subdir"])["subdir"])
+            if "${" in subdir
+            else subdir
+        )

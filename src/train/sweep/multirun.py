@@ -1,0 +1,194 @@
+"""`python -m train -m`: run the jobs that a sweeper proposes, and rank them."""
+
+import math
+import os
+import re
+import shlex
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from rich.console import Console
+from rich.text import Text
+
+from train.config import keys
+from train.config.compose import compose
+from train.config.origins import Tier, put
+from train.config.overrides import key_of, search_folders
+from train.config.schema import Config
+from train.config.sources import parse
+from train.errors import ConfigError
+from train.exits import DONE, FAILED, REFUSED
+from train.nodes import torchrun_world_size
+from train.report import table
+from train.report.runs import SWEEP_FILE
+from train.resolve import resolve
+from train.run_folder import FORMAT_VERSION, claim_folder, write_json
+from train.sweep import objective, trials
+from train.sweep.folders import Folders
+from train.sweep.sweepers import HydraSettings, split
+from train.sweep.trials import Trial
+
+type ConfigDir = str | os.PathLike[str] | None
+
+
+@dataclass
+class Multirun:
+    folder: Path
+    folders: Folders
+    shared: list[str]
+    config_dir: ConfigDir
+    console: Console
+    needs_objectives: bool
+    objective: str | None = None
+    maximize: bool | None = None  # What the sweeper does, where it says.
+    jobs: list[tuple[list[str], Trial]] = field(default_factory=list)
+
+    def launch(self, batch: list[list[str]]) -> list[float]:
+        """A job without a result gets the worst value there is, so that a search goes on and avoids it."""
+        with self.console.status(f"Checking {len(batch)} jobs"):
+            checked = [self._checked(varied) for varied in batch]
+        configs = [trial.config for trial in checked if trial.config]
+        self.objective = self.objective or (objective.choose(configs) if configs else None)
+        trials.announce(checked, self.console)
+        self.save()
+        wait = self.needs_objectives or all(config.sweep.wait for config in configs)
+        trials.execute(checked, self.console, wait, self.save)
+        maximize = objective.is_maximized(self.objective or "") if self.maximize is None else self.maximize
+        worst = -math.inf if maximize else math.inf
+        return [worst if value is None else value for value in map(self.value, checked)]
+
+    def _checked(self, varied: list[str]) -> Trial:
+        number, trial = len(self.jobs), Trial(" ".join(varied) or "the one job")
+        self.jobs.append((varied, trial))
+        with trials.survived(trial):
+            config = _named(compose(*self.shared, *varied, config_dir=self.config_dir), varied)
+            trial.config, trial.job = config, None if config.action == "plan" else resolve(config)
+            if config.sweep.objective:
+                objective.refuse_unobtainable(trial.job or resolve(config))
+            trials.check(trial, config, self.folders.claim(number, varied, config, trial.job))
+        if trial.folder and not trial.folder.exists() and trial.status != trials.WAITING:
+            trial.folder = None
+        return trial
+
+    def value(self, trial: Trial) -> float | None:
+        finished = self.objective and trial.status in ("done", "planned")
+        return objective.value(trial.figures, str(self.objective)) if finished else None
+
+    def ranked(self) -> list[tuple[list[str], Trial]]:
+        sign = -1 if objective.is_maximized(self.objective or "") else 1
+
+        def place(job: tuple[list[str], Trial]) -> tuple[bool, bool, float]:
+            value = self.value(job[1])
+            return not job[1].ok, value is None, sign * (value or 0)
+
+        return sorted(self.jobs, key=place)
+
+    def subdir(self, trial: Trial) -> str | None:
+        return trial.folder and os.path.relpath(trial.folder, self.folder)
+
+    def record(self, varied: list[str], trial: Trial) -> dict[str, Any]:
+        settings = {key_of(line): parse(line).value() for line in varied}
+        outcome = {"status": trial.status, "labels": ", ".join(trial.labels)} | trial.figures
+        return settings | outcome | {"error": trial.error, "folder": trial.folder and str(trial.folder)}
+
+    def save(self) -> None:
+        jobs = [
+            {"overrides": varied, "folder": self.subdir(trial), "status": trial.status}
+            | {"objective": self.value(trial), "error": trial.error}
+            for varied, trial in self.ranked()
+        ]
+        content = {
+            "version": FORMAT_VERSION,
+            "overrides": self.shared,
+            "objective": self.objective,
+            "jobs": jobs,
+        }
+        write_json(self.folder / SWEEP_FILE, content)
+
+    def show(self) -> None:
+        ranked = self.ranked()
+        figures = table.figure_names([trial.as_run() for _, trial in ranked], also=self.objective)
+        rows = [
+            {"rank": "" if self.value(trial) is None else str(rank), "job": self.subdir(trial) or ""}
+            | table.override_cells(varied)
+            | {"status": trial.status + " earlier" * trial.earlier}
+            | table.figure_cells(trial.as_run(), figures)
+            | {"labels": ", ".join(trial.labels)}
+            for rank, (varied, trial) in enumerate(ranked, 1)
+        ]
+        table.print_errors(self.console, ((trial.name, trial.error) for _, trial in self.jobs))
+        self.console.print()
+        table.print_table(self.console, rows)
+        order = f"Ranked by {self.objective}. " * any(row["rank"] for row in rows)
+        again = keys.override("hydra.sweep.dir", str(self.folder))
+        closing = f"\n{order}To go on with this sweep, or to add jobs to it, add {shlex.quote(again)}"
+        self.console.print(Text(table.printable(closing)), soft_wrap=True)
+
+    @property
+    def exit_status(self) -> int:
+        """2 where no more than a refusal happened: to a plan, or to every job."""
+        statuses = {trial.status for _, trial in self.jobs}
+        if all(trial.ok for _, trial in self.jobs):
+            return DONE
+        return REFUSED if statuses <= {"refused", "planned"} else FAILED
+
+
+def _named(config: Config, varied: Sequence[str]) -> Config:
+    """Trackers and Slurm show the name, so it must tell a sweep's jobs apart."""
+    origins = dict(config.context.origins)
+    source = origins["name"].source
+    if not varied or source in varied or (origins["name"].tier == Tier.KEY and "${" in source):
+        return config
+    cells = table.override_cells(varied)
+    parts = (re.sub(r"[^\w.+-]+", "_", f"{key.rpartition('.')[2]}_{cells[key]}") for key in cells)
+    name = "-".join([config.name, *parts])[:120]
+    put(origins, "name", name, Tier.KEY, "the sweep")
+    return replace(config, name=name, context=replace(config.context, origins=origins))
+
+
+def _base(shared: Sequence[str], folder: str, config_dir: ConfigDir) -> Config:
+    """What the jobs share, placed in the sweep's folder. It may need a swept key to compose at all."""
+    place = keys.override("hydra.run.dir", folder)
+    with suppress(ConfigError):
+        return compose(*shared, place, config_dir=config_dir)
+    plain = [line for line in shared if key_of(line) in ("action", "name", "benchmark", "sweep.objective")]
+    return compose(*plain, place, config_dir=config_dir)
+
+
+def user_folders(overrides: Sequence[str], config_dir: ConfigDir) -> list[Path]:
+    return [*([Path(config_dir).absolute()] if config_dir else []), *search_folders(tuple(overrides))]
+
+
+def sweep(overrides: Sequence[str], config_dir: ConfigDir, console: Console) -> Multirun:
+    """Raises `ConfigError` only for what is wrong with the sweep as a whole."""
+    if torchrun_world_size() is not None:
+        raise ConfigError("A sweep starts its own workers. Run it without torchrun, or with launcher=slurm.")
+    fixed, swept = split(overrides)
+    hydra = HydraSettings(fixed, user_folders(fixed, config_dir))
+    hydra.refuse_what_we_replace()
+    shared = [
+        line for line in fixed if not key_of(line).startswith("hydra") or key_of(line) == "hydra.searchpath"
+    ]
+    stated = next((key for key in ("sweep.dir", "run.dir") if hydra.is_stated(key)), None)
+    base = _base(shared, str(hydra.raw(stated or "sweep.dir")), config_dir)
+    folder = claim_folder(replace(base, context=replace(base.context, run_dir_chosen=bool(stated)))).path
+    is_grid = hydra.raw("sweeper._target_").endswith(".BasicSweeper")
+    folders = Folders(folder, str(hydra.raw("sweep.subdir")))
+    multirun = Multirun(folder, folders, shared, config_dir, console, needs_objectives=not is_grid)
+    if hydra.raw("sweeper.direction"):  # Optuna's, which would minimize throughput unless it were told.
+        multirun.objective = objective.choose([base])
+        if not hydra.is_stated("sweeper.direction") and objective.is_maximized(multirun.objective):
+            hydra.config.hydra.sweeper.direction = "maximize"
+        multirun.maximize = hydra.raw("sweeper.direction") == "maximize"
+    try:
+        hydra.drive(swept, shared, folder, multirun.launch)
+    finally:
+        if multirun.jobs:
+            multirun.save()
+            multirun.show()
+    if not multirun.jobs:
+        raise ConfigError(f"The sweep has no job: {' '.join(swept)} leaves no value to try.")
+    return multirun

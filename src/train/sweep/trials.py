@@ -1,0 +1,144 @@
+"""Check a list of jobs, then run them, going on past those that fail. Sweeps and suites share this."""
+
+import json
+import traceback
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from rich.console import Console
+from rich.text import Text
+
+from train import actions, launch
+from train.comparison import essential
+from train.config import keys
+from train.config.schema import Config
+from train.errors import ConfigError, RunError
+from train.exits import DONE, REFUSED
+from train.job import Job
+from train.plan_view import problem_text
+from train.planning import plan
+from train.report.runs import Run, predicted, read_run, read_stored
+from train.report.table import print_errors, printable
+from train.run_folder import FORMAT_VERSION, RunFolder, claim_folder, write_json
+
+WAITING = "not run"
+_GOOD = ("done", "planned", "submitted", "written")
+
+
+@dataclass
+class Trial:
+    name: str
+    config: Config | None = None
+    job: Job | None = None
+    folder: Path | None = None
+    status: str = WAITING
+    error: str | None = None
+    earlier: bool = False  # It was done before this command started.
+    labels: list[str] = field(default_factory=list)
+    figures: dict[str, float] = field(default_factory=dict)
+
+    @property
+    def ok(self) -> bool:
+        return self.status in _GOOD
+
+    def as_run(self) -> Run:
+        return Run(self.name, self.folder, self.status, self.error, self.labels, figures=self.figures)
+
+
+@contextmanager
+def survived(trial: Trial) -> Iterator[None]:
+    """Whatever goes wrong inside ends this job alone."""
+    try:
+        yield
+    except ConfigError as error:
+        trial.status, trial.error = "refused", str(error)
+    except RunError as error:
+        trial.status, trial.error = "failed", str(error)
+    except Exception:
+        trial.status, trial.error = "failed", traceback.format_exc().strip()
+
+
+def in_folder(config: Config, folder: Path) -> Config:
+    return replace(config, context=replace(config.context, run_dir=folder, run_dir_chosen=True))
+
+
+def holds(stored: dict[str, object], job: Job) -> bool:
+    """Whether a folder with these settings is this job's. A key that only one release has is left out."""
+    old, new = (json.loads(json.dumps(essential(values), default=str)) for values in (stored, job.values))
+    passed_on = {key for key in old | new if key.startswith(keys.OPEN_SECTIONS)}
+    return bool(old) and all(old.get(key) == new.get(key) for key in old.keys() & new.keys() | passed_on)
+
+
+def check(trial: Trial, config: Config, folder: Path) -> None:
+    """Find out, without starting anything, whether the job is done, queued, refused or ready."""
+    trial.config = config = in_folder(config, folder)
+    trial.folder = folder
+    if config.action == "plan":
+        _plan(trial, config)
+    elif read_stored(RunFolder(folder).result).get("status") == "done":
+        trial.earlier = True
+        _read_outcome(trial)
+    elif launch.is_queued(folder):
+        trial.status = "submitted"
+    elif actions.is_launched(config):
+        trial.labels = launch.accepted(config, Console(quiet=True)).job.labels
+
+
+def _plan(trial: Trial, config: Config) -> None:
+    planned = plan(config)
+    actions.save_plan(planned, config)
+    errors = [problem_text(problem).plain for problem in planned.problems if problem.severity == "error"]
+    trial.status, trial.error = "refused" if errors else "planned", "\n".join(errors) or None
+    trial.job, trial.labels, trial.figures = planned.job, planned.job.labels, predicted(planned.to_dict())
+
+
+def _read_outcome(trial: Trial) -> None:
+    assert trial.folder is not None
+    run = read_run(trial.folder)
+    trial.status, trial.error, trial.labels, trial.figures = run.status, run.error, run.labels, run.figures
+
+
+def _perform(trial: Trial) -> None:
+    assert trial.config is not None and trial.job is not None
+    if actions.is_launched(trial.config):
+        launch.run(trial.config)
+    else:  # It keeps no result of its own, and a later sweep must see that it is done.
+        status, folder = actions.perform(trial.config), claim_folder(trial.config)
+        if not folder.config.exists():
+            folder.write_job(trial.job)
+        if not folder.metrics.exists():
+            word = {DONE: "done", REFUSED: "refused"}.get(status, "failed")
+            write_json(folder.result, {"version": FORMAT_VERSION, "status": word, "labels": trial.job.labels})
+    _read_outcome(trial)
+
+
+def execute(trials: Sequence[Trial], console: Console, wait: bool, changed: Callable[[], None]) -> None:
+    """Run those that are ready. Raises `KeyboardInterrupt` once a job has been told to stop."""
+    ready = [trial for trial in trials if trial.status == WAITING]
+    for index, trial in enumerate(ready, 1):
+        console.print(Text(printable(f"\n[{index}/{len(ready)}] {trial.name}"), "bold"), soft_wrap=True)
+        with survived(trial):
+            _perform(trial)
+        changed()
+        if trial.status == "stopped":
+            raise KeyboardInterrupt
+    queued = [trial for trial in trials if trial.status == "submitted" and wait]
+    if queued:
+        console.print(f"\nWaiting for Slurm's jobs ({len(queued)}). Ctrl-C leaves them running.")
+    for trial in queued:
+        assert trial.folder is not None
+        with survived(trial):
+            launch.wait(trial.folder)
+            _read_outcome(trial)
+        console.print(Text(printable(f"{trial.status}: {trial.name}")), soft_wrap=True)
+        changed()
+
+
+def announce(trials: Sequence[Trial], console: Console) -> None:
+    words = ["to run" if t.status == WAITING else "done earlier" if t.earlier else t.status for t in trials]
+    counts = ", ".join(f"{words.count(word)} {word}" for word in dict.fromkeys(words))
+    console.print(f"Checked {len(trials)} job{'s' * (len(trials) != 1)}: {counts}.")
+    if "to run" in words:  # Otherwise the table follows at once, with the same errors.
+        print_errors(console, ((trial.name, trial.error) for trial in trials))
