@@ -1,0 +1,1 @@
+"""Record a run as golden, and judge later runs against it."""

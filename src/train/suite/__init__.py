@@ -1,0 +1,1 @@
+"""Lists of runs, each judged against its golden values."""
