@@ -12,11 +12,23 @@ defaults:
   - data: builtin
   - optim: cosine
   - verify: default
+  - prepare: default
+  - export: default
+  - grpo: default
+  - logger: tensorboard
+  - profile: none
+  - sweep: default
+  - checkpoint: default
+  - launcher: local
+  - plan: default
+  - tune: default
+  - rehearse: default
   - experiment: null
   - proxy: none
 
 action: train
 name: ${model.name}
+pretrained: null # a Hugging Face name or folder to start from; it also gives the model, unless one is chosen
 recipe: auto # auto, none, or the name of a variant
 benchmark: false # allows shortcuts that would spoil real training
 seed: 1234

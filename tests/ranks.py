@@ -9,15 +9,19 @@ import traceback
 from multiprocessing.connection import wait
 
 import train
+from train.config.machine import has_transformer_engine
 from train.launch.result import conclude
 from train.run_folder import RunFolder, write_json
 
-_FORKS = multiprocessing.get_context("forkserver")
-_FORKS.set_forkserver_preload(["preload"])
+# Transformer Engine reads its variables and touches CUDA when it is imported, so beside it ranks start afresh.
+multiprocessing.set_forkserver_preload(["preload"])
+_FORKS = multiprocessing.get_context("spawn" if has_transformer_engine() else "forkserver")
 
 
 def _rank_main(function, arguments, environment, answer):
     os.environ.update(environment)
+    if environment.get("CUDA_VISIBLE_DEVICES") == "":
+        sys.modules.setdefault("transformer_engine", None)
     try:
         answer.send((True, function(*arguments)))
     except BaseException:
@@ -92,7 +96,7 @@ def train_in_forks(path, *overrides):
     folder.logs.mkdir(parents=True, exist_ok=True)
     folder.write_job(plan.job)
     write_json(folder.plan, plan.to_dict())
-    run_ranks(plan.job.gpus, _worker, folder, env=plan.job.env)
+    run_ranks(plan.job.all_gpus, _worker, folder, env=plan.job.env)
     conclude(plan.job, folder, 0)
     return folder.read_metrics()
 

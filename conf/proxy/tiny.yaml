@@ -1,7 +1,9 @@
 # The same architecture, small enough for a CPU. A size applies where the model has that part.
 kind: tiny
 sizes:
-  seq_length: 128
+  steps: 100
+  seq_length: 64
+  micro_batch_size: 4
   global_batch_size: 16
   optim.lr: 3.0e-3
   model.init_method_std: 0.04

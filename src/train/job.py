@@ -80,6 +80,11 @@ class Job:
         return self.config.gpus or 1
 
     @property
+    def all_gpus(self) -> int:
+        """One process each: those that train, and then those that only generate for GRPO."""
+        return self.gpus + self.config.grpo.generation.gpus
+
+    @property
     def seq_length(self) -> int:
         return self.config.seq_length
 
@@ -146,5 +151,6 @@ class Job:
             "emulated": self.emulated,
             f"proxy={self.config.proxy.kind}": self.config.proxy.kind != "none",
             "mock data": self.config.data.mock,
+            "profiled": self.config.profile.kind != "none",
         }
         return [label for label, holds in applies.items() if holds]

@@ -21,11 +21,14 @@ def recurrent_scan(x: Tensor, dt: Tensor, A: Tensor, B: Tensor, C: Tensor) -> Te
     return torch.stack(outputs, dim=1)
 
 
+def _decay(exponent: Tensor) -> Tensor:
+    """The floor is far below rounding, and avoids subnormal numbers, which are very slow on a CPU."""
+    return exponent.clamp(-40, 0).exp()
+
+
 def _decay_between(elapsed: Tensor) -> Tensor:
     """[..., to, from]: what is left at one position of a value that entered at another."""
-    size = elapsed.shape[-1]
-    future = torch.ones(size, size, dtype=torch.bool, device=elapsed.device).triu(1)
-    return (elapsed.unsqueeze(-1) - elapsed.unsqueeze(-2)).masked_fill(future, -torch.inf).exp()
+    return _decay(elapsed.unsqueeze(-1) - elapsed.unsqueeze(-2)).tril()
 
 
 def chunked_scan(x: Tensor, dt: Tensor, A: Tensor, B: Tensor, C: Tensor, chunk_size: int) -> Tensor:
@@ -42,10 +45,10 @@ def chunked_scan(x: Tensor, dt: Tensor, A: Tensor, B: Tensor, C: Tensor, chunk_s
     whole_chunk = elapsed[..., -1:, :]
     within = (C @ B.mT * _decay_between(elapsed.squeeze(-1))) @ inputs
 
-    additions = B.mT @ (inputs * (whole_chunk - elapsed).exp())
+    additions = B.mT @ (inputs * _decay(whole_chunk - elapsed))
     states = [torch.zeros_like(additions[:, 0])]
-    for decay, addition in zip(whole_chunk.exp().unbind(1)[:-1], additions.unbind(1), strict=False):
+    for decay, addition in zip(_decay(whole_chunk).unbind(1)[:-1], additions.unbind(1), strict=False):
         states.append(decay * states[-1] + addition)
-    carried = elapsed.exp() * (C @ torch.stack(states, dim=1))
+    carried = _decay(elapsed) * (C @ torch.stack(states, dim=1))
 
     return (within + carried).movedim(4, 2).flatten(3, 4).flatten(1, 2)[:, :length]

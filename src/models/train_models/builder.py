@@ -9,6 +9,8 @@ from megatron.core.models.backends import get_backend_from_config
 from megatron.core.models.common.language_module.language_module import LanguageModule
 from megatron.core.models.gpt import GPTModel, gpt_layer_specs
 from megatron.core.transformer import ModuleSpec, TransformerConfig
+from megatron.core.transformer.moe.moe_layer import MoELayer
+from megatron.core.transformer.transformer_layer import MoETransformerLayer
 
 from train_models.upstream import modules, without_te
 
@@ -53,6 +55,16 @@ def _common_arguments(architecture: Architecture, stage: int | None) -> dict[str
     }
 
 
+def _capturable(config: TransformerConfig, layer: ModuleSpec) -> ModuleSpec:
+    """Local graphs capture a plain layer whole. The hybrid models' MoE layer leaves its experts out."""
+    has_experts = layer.submodules.mlp.func is MoELayer
+    return (
+        replace(layer, module=MoETransformerLayer)
+        if has_experts and config.cuda_graph_impl == "local"
+        else layer
+    )
+
+
 def _build_gpt(config: TransformerConfig, architecture: Architecture, stage: int | None) -> GPTModel:
     block = gpt_layer_specs.get_gpt_decoder_block_spec(config, use_transformer_engine=True, vp_stage=stage)
     prediction_block = None
@@ -61,9 +73,11 @@ def _build_gpt(config: TransformerConfig, architecture: Architecture, stage: int
         prediction_block = gpt_layer_specs.get_gpt_mtp_block_spec(
             config, last_layer, use_transformer_engine=True, vp_stage=stage
         )
+        for depth in prediction_block.layer_specs if prediction_block else ():
+            depth.submodules.mtp_model_layer = _capturable(config, last_layer)
     return GPTModel(
         config,
-        block,
+        replace(block, layer_specs=[_capturable(config, spec) for spec in block.layer_specs]),
         mtp_block_spec=prediction_block,
         rope_scaling=architecture.rope_scaling_factor is not None,
         rope_scaling_factor=architecture.rope_scaling_factor,

@@ -52,11 +52,10 @@ def _distribution(name: str, parameter: Tensor, config: TransformerConfig, tied:
 
 def shards_of(entry: ShardedTensor | ShardedTensorFactory, tensor: Tensor) -> Iterator[ShardedTensor]:
     """Views of `tensor`, which stands in for the entry's parameter, each with its place in the model."""
-    entry = replace(entry, data=tensor)
     if isinstance(entry, ShardedTensorFactory):
-        yield from nested_values(entry.build())
+        yield from nested_values(replace(entry, data=tensor).build())
     else:
-        yield entry
+        yield replace(entry, data=tensor, dtype=tensor.dtype)
 
 
 def _draw(shard: ShardedTensor, distribution: Callable[..., Any], seed: int) -> None:
@@ -80,9 +79,6 @@ def initialize(model: LanguageModule, seed: int) -> None:
         if distribution is None:
             continue
         value = torch.empty(parameter.shape, dtype=torch.float32, device=parameter.device)
-        entry = entries[name]
-        if isinstance(entry, ShardedTensor):
-            entry = replace(entry, data=value, dtype=value.dtype)
-        for shard in shards_of(entry, value):
+        for shard in shards_of(entries[name], value):
             _draw(shard, distribution, seed)
         assign(parameter, value)

@@ -10,6 +10,8 @@ from torch.utils.checkpoint import checkpoint
 
 from train_kernels.mamba_scan import chunked_scan
 
+_CPU_CHUNK_SIZE = 16  # A token's work grows with the chunk, and a CPU gains nothing from large ones.
+
 
 class ConvolveAndScan(nn.Module):
     """From the input projection, [batch, length, gate | x | B | C | dt], to the gated output."""
@@ -40,7 +42,8 @@ class ConvolveAndScan(nn.Module):
         convolved = F.conv1d(signal.mT, taps.unsqueeze(1), bias, padding=taps.shape[1] - 1, groups=channels)
         x, B, C = F.silu(convolved[..., :length].mT.float()).split([inner, states, states], dim=-1)
         x, B, C = x.unflatten(-1, (heads, -1)), B.unflatten(-1, (groups, -1)), C.unflatten(-1, (groups, -1))
-        y = chunked_scan(x, F.softplus(dt.float() + dt_bias), A, B, C, self.chunk_size)
+        chunk_size = self.chunk_size if x.is_cuda else _CPU_CHUNK_SIZE
+        y = chunked_scan(x, F.softplus(dt.float() + dt_bias), A, B, C, chunk_size)
         y = y + D.view(heads, -1) * x
         return (F.silu(gate.float()) * y.flatten(-2)).to(projected.dtype)
 

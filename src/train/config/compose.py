@@ -16,6 +16,8 @@ from train.config.overrides import Overrides, search_folders, sort_overrides
 from train.config.schema import Config, Context, Hardware, Machine
 from train.config.sources import Layer, Sources
 from train.errors import ConfigError
+from train.nodes import torchrun_world_size
+from train.pretrained.architecture import model_keys
 
 _SELECTORS = ("model", "hw", "precision")
 
@@ -38,10 +40,14 @@ def compose(*overrides: str, config_dir: str | os.PathLike[str] | None = None) -
         *(_Entry(f"{g}.name", options[g], Tier.SELECTION, f"{g}={options[g]}") for g in _SELECTORS),
         *(_Entry(key, value, Tier.KEY, line) for key, value, line in given.values),
     ]
+    entries = _with_pretrained(entries, layers)
     here = _this_machine(entries, sources)
     if _merge(entries)["hw.local"].value:
         found = keys.flatten(here.hardware, "hw.").items()
         entries += [_Entry(key, value, Tier.SELECTION, "this machine") for key, value in found]
+
+    if (size := torchrun_world_size()) and _merge(entries)["gpus"].value is None:
+        entries.append(_Entry("gpus", size, Tier.KEY, "torchrun"))
 
     recipe = _recipe(_merge(entries), sources)
     for source, content in recipe.layers if recipe else []:
@@ -77,6 +83,17 @@ def _file_entries(layers: list[Layer], given: Overrides) -> Iterator[_Entry]:
     claimed = {entry.key for layer, entries in by_layer if layer.group in chosen for entry in entries}
     for layer, entries in by_layer:
         yield from (e for e in entries if not (layer.group == "experiment" and e.key in claimed))
+
+
+def _with_pretrained(entries: list[_Entry], layers: list[Layer]) -> list[_Entry]:
+    """A Hugging Face model takes the place of the default model. A chosen one must agree with it."""
+    settings = _merge(entries)
+    defaults = {layer.file.path for layer in layers if layer.group == "model" and layer.is_default}
+    if settings["pretrained"].value is None or not defaults:
+        return entries
+    source = _typed(settings)["pretrained"].value
+    stated = _entries("model", model_keys(source), Tier.SELECTION, f"config.json of {source}")
+    return [entry for entry in entries if entry.source not in defaults] + stated
 
 
 def _merge(entries: Iterable[_Entry]) -> Settings:
@@ -119,7 +136,7 @@ def _recipe(settings: Settings, sources: Sources) -> recipes.Recipe | None:
     return recipes.select(request, sources)
 
 
-def _interpolate(values: dict[str, Any], wanted: Iterable[str]) -> dict[str, Any]:
+def interpolate(values: dict[str, Any], wanted: Iterable[str]) -> dict[str, Any]:
     setup_globals()  # Registers Hydra's resolvers, such as ${now:...}.
     try:
         tree = OmegaConf.create(keys.nest(values))
@@ -136,7 +153,7 @@ def _typed(settings: Settings) -> Settings:
             f"No file sets {', '.join(missing)}. Start an option with `defaults: [OTHER, _self_]`."
         )
     values = {key: setting.value for key, setting in settings.items()}
-    values |= _interpolate(values, [key for key, value in values.items() if "${" in str(value)])
+    values |= interpolate(values, [key for key, value in values.items() if "${" in str(value)])
     return {
         key: replace(setting, value=keys.checked(key, values[key], f"from {setting.source}"))
         for key, setting in settings.items()
@@ -155,5 +172,5 @@ def _run_dir(
     folder = stated[-1]
     if "${" in folder:
         plain = {key: value for key, value in values.items() if "${" not in str(value)}
-        folder = _interpolate(plain | {"hydra": hydra | {"folder": folder}}, ["hydra.folder"])["hydra.folder"]
+        folder = interpolate(plain | {"hydra": hydra | {"folder": folder}}, ["hydra.folder"])["hydra.folder"]
     return Path(folder).expanduser().absolute(), len(stated) > 1

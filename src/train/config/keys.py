@@ -11,9 +11,11 @@ from typing import Any
 from train.config.kinds import Kind, coerce, kind_of
 from train.config.megatron_fields import FIELDS
 from train.config.schema import Config, Context
+from train.data.settings import MEGATRON_DATA_OPTIONS
 from train.errors import ConfigError, nearest
 
 OPEN_SECTIONS = ("megatron", "env")
+PATH_LISTS = ("data.paths", "data.validation_paths", "prepare.inputs")  # One path stands for a list of it.
 _VARIABLE_NAME = re.compile(r"[A-Za-z_]\w*", re.ASCII)
 
 
@@ -96,6 +98,8 @@ def _mapping_around(key: str) -> str | None:
 
 
 def _suggestion(key: str) -> str:
+    if advice := MEGATRON_DATA_OPTIONS.get(key.rpartition(".")[2]):
+        return f" {advice}"
     known = [*OWN_KEYS, *(f"megatron.{name}" for name in FIELDS), *_SECTIONS, "dispatch", "experiment"]
     by_last_name = {candidate.rpartition(".")[2]: candidate for candidate in reversed(known)}
     section, _, name = key.rpartition(".")
@@ -116,7 +120,7 @@ def checked(key: str, value: Any, source: str) -> Any:
     assert kind is not None
     if kind.is_text and key.startswith("env.") and isinstance(value, int | float):
         value = json.dumps(value)
-    if key == "data.paths" and isinstance(value, str):
+    if key in PATH_LISTS and isinstance(value, str):
         value = [value]
     try:
         value = coerce(value, kind)
@@ -137,7 +141,11 @@ def spell(value: Any) -> str:
         return "{" + ",".join(f"{name}:{spell(member)}" for name, member in value.items()) + "}"
     if not isinstance(value, str):
         return json.dumps(value).replace("Infinity", "inf")
-    if re.fullmatch(r"[A-Za-z_/][\w./:-]*", value) and value.lower() not in ("null", "true", "false"):
+    if re.fullmatch(r"[A-Za-z_/][\w./:-]*", value, re.ASCII) and value.lower() not in (
+        "null",
+        "true",
+        "false",
+    ):
         return value
     return "'" + re.sub(r"(\\*)('|$)", lambda end: end[1] * 2 + (end[2] and r"\'"), value) + "'"
 

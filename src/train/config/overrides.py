@@ -11,7 +11,7 @@ from train.config.megatron_fields import FIELDS
 from train.config.sources import Sources, parse
 from train.errors import ConfigError, nearest
 
-_PATH_KEYS = ("hydra.run.dir", "hydra.sweep.dir", "data.paths")
+_PATH_KEYS = ("hydra.run.dir", "hydra.sweep.dir", *keys.PATH_LISTS)
 
 
 @dataclass
@@ -81,7 +81,7 @@ def _value(line: str) -> Any:
             return text
         raise ConfigError(f"{line} cannot be parsed. To pass text, quote it: \"{key}='{text}'\".") from None
     if parsed.is_sweep_override():
-        if takes_text and key != "data.paths":
+        if takes_text and key not in keys.PATH_LISTS:
             return text
         raise ConfigError(f"{line} is a sweep: add -m to run it, or write {key}=[{text}] for a list.")
     value = parsed.value()
@@ -94,5 +94,5 @@ def _refuse_contradictions(values: list[tuple[str, Any, str]]) -> None:
     first: dict[str, tuple[Any, str]] = {}
     for (key, _), (value, line) in by_spelling.items():
         other_value, other_line = first.setdefault(key, (value, line))
-        if other_value != value and not isinstance(value, dict):
+        if other_line != line and other_value != value and not isinstance(value, dict):
             raise ConfigError(f"{other_line} and {line} set the same value differently. Remove one.")

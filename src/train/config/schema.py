@@ -4,9 +4,19 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
+from train.checkpoint.settings import Checkpointing
 from train.config.kinds import Amount, Count, Natural
 from train.config.origins import Settings
 from train.data.settings import Data
+from train.estimate.settings import Planning
+from train.export.settings import Export
+from train.grpo.settings import Grpo
+from train.launcher_settings import Launcher
+from train.prepare.settings import Prepare
+from train.rehearse.settings import Rehearse
+from train.sweep.settings import Sweep
+from train.tracking.settings import Logger, Profile
+from train.tune.settings import Tune
 
 
 @dataclass(frozen=True)
@@ -203,8 +213,9 @@ class Context:
 
 @dataclass(frozen=True)
 class Config:
-    action: Literal["train", "plan", "verify"]
+    action: Literal["train", "plan", "tune", "rehearse", "verify", "prepare", "export", "grpo"]
     name: str
+    pretrained: str | None
     recipe: str
     benchmark: bool
     seed: Natural
@@ -227,6 +238,17 @@ class Config:
     validation: Validation
     engine: Engine
     verify: Verify
+    prepare: Prepare
+    export: Export
+    grpo: Grpo
+    logger: Logger
+    profile: Profile
+    sweep: Sweep
+    checkpoint: Checkpointing
+    launcher: Launcher
+    plan: Planning
+    tune: Tune
+    rehearse: Rehearse
 
     megatron: dict[str, Any]
     env: dict[str, str | None]

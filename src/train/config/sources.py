@@ -29,6 +29,7 @@ from train.errors import ConfigError
 
 _PACKAGE = Path(__file__).resolve().parents[1]
 SHIPPED = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parents[1] / "conf"
+_NOT_GROUPS = ("golden", "hydra", "suite", "tuned")
 _UNREADABLE = (HydraException, OmegaConfBaseException, yaml.YAMLError, OSError, ValueError)
 
 
@@ -86,6 +87,10 @@ class Sources:
         primary = self._repository.load_config("config")
         assert primary is not None and primary.defaults_list is not None
         return {getattr(default, "group", "") for default in primary.defaults_list}
+
+    def groups(self, parent: str = "") -> list[str]:
+        found = self._repository.get_group_options(parent, ObjectType.GROUP)
+        return [name for name in found if parent or name not in _NOT_GROUPS]
 
     def options(self, group: str) -> list[str]:
         return self._repository.get_group_options(group, ObjectType.CONFIG)

@@ -36,7 +36,8 @@ def train_steps(trainer: Trainer, task: Task, first_step: int = 1) -> Iterator[d
     for step in range(first_step, config.steps + 1):
         started = time.perf_counter()
         metrics = {"step": step, **task.step(step), "memory_gib": _peak_memory_gib(trainer)}
-        metrics |= _speed(job, metrics["tokens"], flops, time.perf_counter() - started)
+        speed = _speed(job, metrics["tokens"], flops, time.perf_counter() - started)
+        metrics |= {name: value for name, value in speed.items() if name not in metrics}
         if is_due(step, config.validation.every, config.steps):
             metrics |= task.validate()
         yield metrics

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from train.config import keys
 from train.config.origins import Tier, put
-from train.estimate.parameters import count_parameters
+from train.estimate.memory import fits
 from train.job import Job
 from train.resolve import shrink
 from train.resolve.draft import Draft
@@ -20,9 +20,12 @@ _NUMERICS = (
 _RECOMPUTE = ("recompute_granularity", "recompute_modules")
 _PIPELINE_SPLITS = (
     "pipeline_model_parallel_layout",
+    "num_layers_in_first_pipeline_stage",
+    "num_layers_in_last_pipeline_stage",
     "account_for_embedding_in_pipeline_split",
     "account_for_loss_in_pipeline_split",
 )
+_MEMORY_SHARE = 0.9
 _OLDEST_GPU = {"tensorwise": 8.9, "delayed": 8.9, "blockwise": 9.0, "mxfp8": 10.0, "nvfp4": 10.0}
 
 
@@ -37,12 +40,7 @@ def adapt(draft: Draft, complete: Callable[[Draft], Job]) -> None:
         _this_machine(draft)
     shrink.apply_sizes(draft)
     if kind != "tiny":
-        shrink.until(draft, lambda candidate: _fits(complete(candidate.copy())))
-
-
-def _fits(job: Job) -> bool:
-    state_gib = 18 * count_parameters(job, with_mtp=True).total / job.gpus / 2**30
-    return state_gib < 0.75 * (job.config.hw.memory_gib or 0)
+        shrink.until(draft, lambda candidate: fits(complete(candidate.copy()), _MEMORY_SHARE))
 
 
 def _undo_model_parallelism(draft: Draft, reason: str, names: tuple[str, ...]) -> None:

@@ -65,6 +65,8 @@ def apply_sizes(draft: Draft) -> None:
     for key, value in sizes.items():
         if draft[key] is not None or not key.startswith("model."):
             draft.adapt(key, value, _SMALLER)
+    if draft["global_batch_size"] % ((draft["micro_batch_size"] or 1) * draft["gpus"]):
+        draft.adapt("micro_batch_size", None, "derived again for these ranks")
     if depth:
         _set_depth(draft, max(depth if tiny else min(depth, _depth(draft)), _least_depth(draft)))
     if experts and draft["model.num_moe_experts"]:

@@ -1,9 +1,11 @@
 """Let Megatron-Core, which names CUDA throughout, run on a CPU. GPU runs never load this module."""
 
+import ctypes
 import functools
 import logging
+import os
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from typing import Any
 
 import torch
@@ -98,6 +100,14 @@ def _split_sizes(tensor: Any, as_numpy: bool = False, record_stream: bool = Fals
     return tensor.numpy() if as_numpy and isinstance(tensor, torch.Tensor) else tensor
 
 
+def _keep_freed_memory() -> None:
+    """By default glibc hands each large tensor back to the kernel, and the next one faults it in again."""
+    trim_threshold, mmap_threshold = -1, -3
+    if set_option := getattr(ctypes.CDLL(None), "mallopt", None):
+        set_option(trim_threshold, 1 << 30)
+        set_option(mmap_threshold, 32 << 20)
+
+
 def _replace(owner: Any, **replacements: Any) -> None:
     for name, replacement in replacements.items():
         setattr(owner, name, replacement)
@@ -108,6 +118,10 @@ def install() -> None:
     """Send all that this process asks of CUDA to the CPU. There is no way back."""
     # Compiling Megatron's small fused functions takes longer than a whole CPU run.
     torch.compiler.set_stance("force_eager")
+    # Gloo's threads spin on a lock when they have just pre-empted its holder. This policy does not pre-empt.
+    with suppress(OSError):
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+    _keep_freed_memory()
     _redirect_tensors()
     _redirect_random_numbers()
     _replace(token_dispatcher, maybe_move_tensor_to_cpu=_split_sizes)
