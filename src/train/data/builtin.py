@@ -8,10 +8,9 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-import numpy as np
-from megatron.core.datasets.indexed_dataset import IndexedDatasetBuilder
-
-from train.data import BYTE_END_OF_DOCUMENT
+from train.data.encoding import encode_documents
+from train.data.tokenizer import BYTES, load_tokenizer
+from train.data.writer import write_dataset
 
 _DOCUMENT_BYTES = 4096
 
@@ -44,17 +43,14 @@ def _cache_folder() -> Path:
     return Path(tempfile.gettempdir())
 
 
-def dataset_prefix() -> str:
+def dataset_prefix(tokenizer_source: str | None = None) -> str:
     """Write the text as an indexed dataset, unless it is there. Several processes may do so at once."""
-    texts = documents()
-    prefix = _cache_folder() / f"python-{hashlib.sha256(b''.join(texts)).hexdigest()[:12]}"
-    if not all(prefix.with_suffix(suffix).exists() for suffix in (".bin", ".idx")):
-        with tempfile.TemporaryDirectory(dir=prefix.parent) as scratch:
-            builder = IndexedDatasetBuilder(f"{scratch}/text.bin", np.uint16)
-            for text in texts:
-                tokens = np.append(np.frombuffer(text, np.uint8).astype(np.uint16), BYTE_END_OF_DOCUMENT)
-                builder.add_document(tokens, [len(tokens)])
-            builder.finalize(f"{scratch}/text.idx")
-            for suffix in (".bin", ".idx"):
-                os.replace(f"{scratch}/text{suffix}", prefix.with_suffix(suffix))
-    return str(prefix)
+    texts, tokenizer = documents(), load_tokenizer(tokenizer_source or BYTES)
+    digest = hashlib.sha256(b"".join(texts) + f"{tokenizer.fingerprint} {tokenizer.end}".encode())
+    prefix = str(_cache_folder() / f"python-{digest.hexdigest()[:12]}")
+    if not all(os.path.exists(prefix + suffix) for suffix in (".bin", ".idx")):
+        decoded = (text.decode(errors="replace") for text in texts)
+        write_dataset(
+            prefix, encode_documents(decoded, tokenizer, tokenizer.end, 1), tokenizer.vocab_size, {}
+        )
+    return prefix

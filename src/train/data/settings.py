@@ -4,12 +4,29 @@ from dataclasses import dataclass
 
 from train.config.kinds import Natural
 
+_ACROSS_DOCUMENTS = (
+    "Tokens attend across the documents of a sample, and every token is learnt: Megatron's causal layers "
+    "would ignore a document mask and restarted positions."
+)
+_HELD_OUT = "Held-out datasets go in data.validation_paths, and give one blended loss."
+
+# What to tell someone who asks for one of Megatron-LM's dataset options.
+MEGATRON_DATA_OPTIONS = {
+    **dict.fromkeys(["reset_attention_mask", "reset_position_ids"], _ACROSS_DOCUMENTS),
+    **dict.fromkeys(["create_attention_mask", "eod_mask_loss"], _ACROSS_DOCUMENTS),
+    **dict.fromkeys(["blend_per_split", "multiple_validation_sets", "valid_data_path"], _HELD_OUT),
+    **dict.fromkeys(["blend", "data_path", "train_data_path"], "Datasets go in data.paths."),
+    **dict.fromkeys(["path_to_cache", "data_cache_path"], "Did you mean data.cache_dir?"),
+    "eval_iters": "Did you mean validation.batches?",
+}
+
 
 @dataclass(frozen=True)
 class Data:
     mock: bool
     paths: list[str | float]
     split: str
+    validation_paths: list[str | float]
     tokenizer: str | None
     cache_dir: str | None
     workers: Natural | None

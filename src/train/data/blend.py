@@ -1,0 +1,72 @@
+"""Which documents of which datasets a job trains and validates on."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from train.data.indexed import Indexed, open_indexed
+from train.data.settings import Data
+from train.errors import ConfigError
+
+
+@dataclass(frozen=True)
+class Part:
+    dataset: Indexed
+    sequences: range
+    weight: float | None  # Without weights, parts count by their size.
+
+    def samples(self, seq_length: int) -> int:
+        """In one pass. A sample has one more token than its length, which the next sample starts with."""
+        return max(self.dataset.tokens_in(self.sequences) - 1, 0) // seq_length
+
+
+def weighted(paths: Sequence[str | float]) -> list[tuple[float | None, str]]:
+    if all(isinstance(item, str) for item in paths):
+        return [(None, str(item)) for item in paths]
+    weights, prefixes = paths[::2], paths[1::2]
+    if len(paths) % 2 or any(
+        isinstance(w, str) or not isinstance(p, str) for w, p in zip(weights, prefixes, strict=True)
+    ):
+        raise ConfigError("Give every dataset a weight in front of it, as in [0.7,a,0.3,b], or give none.")
+    if not all(0 <= float(weight) < math.inf for weight in weights) or not any(weights):
+        raise ConfigError("Weights must be finite and not negative, and one must be above zero.")
+    return [(float(weight), str(prefix)) for weight, prefix in zip(weights, prefixes, strict=True) if weight]
+
+
+def shares(split: str) -> tuple[float, float]:
+    """Of training and of validation."""
+    try:
+        parts = [float(part) for part in split.split(",")]
+    except ValueError:
+        parts = []
+    if not 1 <= len(parts) <= 3 or not all(0 <= part < math.inf for part in parts) or not parts[0]:
+        raise ConfigError("The split is up to three shares, such as 98,2,0, and the first is above zero.")
+    return parts[0] / sum(parts), sum(parts[1:2]) / sum(parts)
+
+
+def _parts(paths: Sequence[str | float], start: float, end: float) -> list[Part]:
+    """Cut as Megatron does."""
+    datasets = [(weight, open_indexed(prefix)) for weight, prefix in weighted(paths)]
+    return [Part(d, range(round(start * d.sequences), round(end * d.sequences)), w) for w, d in datasets]
+
+
+def training_parts(data: Data) -> list[Part]:
+    return _parts(data.paths, 0, shares(data.split)[0])
+
+
+def validation_parts(data: Data, seq_length: int) -> list[Part]:
+    """Without those that are too short for one sample."""
+    training, validation = shares(data.split)
+    if data.validation_paths:
+        parts = _parts(data.validation_paths, 0, 1)
+    else:
+        parts = _parts(data.paths, training, training + validation)
+    return [part for part in parts if part.samples(seq_length)]
+
+
+def all_datasets(data: Data) -> list[Indexed]:
+    return list(
+        dict.fromkeys(
+            part.dataset for paths in (data.paths, data.validation_paths) for part in _parts(paths, 0, 1)
+        )
+    )

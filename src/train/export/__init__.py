@@ -1,0 +1,1 @@
+"""`action=export`: a checkpoint becomes a Hugging Face model."""

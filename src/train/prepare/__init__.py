@@ -1,0 +1,1 @@
+"""`action=prepare`: text becomes Megatron's indexed dataset."""

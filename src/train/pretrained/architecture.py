@@ -1,0 +1,88 @@
+"""The `model.` keys of a Hugging Face model, and the architecture of a job."""
+
+import math
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from train.config.megatron_fields import FIELDS
+from train.errors import ConfigError
+from train.job import Job
+from train.pretrained.files import fetch_weights, located, read_json
+from train_models.hf.architectures import WITHOUT_COUNTERPART
+from train_models.hf.names import EMBEDDING, HEAD, Names
+from train_models.hf.read_config import Unsupported, from_config, layer_pattern
+
+_SEQ_LENGTH, _VOCAB_MULTIPLE = 4096, 128
+# A config.json says little about training. These are the settings of the families' files in conf/model.
+_SIGMOID_ROUTER_TRAINING = {
+    "moe_router_dtype": "fp32",
+    "moe_router_load_balancing_type": "seq_aux_loss",
+    "moe_aux_loss_coeff": 1e-4,
+}
+
+
+def read_config(source: str) -> dict[str, Any]:
+    """Refuses a model that we cannot build."""
+    config = read_json(source, "config.json")
+    if config is None:
+        raise ConfigError(
+            f"{source} has no config.json, so it is not a Hugging Face model. "
+            "A run of Hydratron's is continued with checkpoint.load."
+        )
+    try:
+        from_config(config)
+    except Unsupported as error:
+        raise ConfigError(f"{source} {error}.") from None
+    return config
+
+
+def model_keys(source: str) -> dict[str, Any]:
+    """What a file in conf/model would say of this model. Its prediction layers, if any, stay off."""
+    config = read_config(source)
+    values, positions = from_config(config), config.get("max_position_embeddings")
+    values |= {
+        "name": Path(located(source)).name,
+        "max_position_embeddings": positions,
+        "pretraining_seq_length": min(positions or _SEQ_LENGTH, _SEQ_LENGTH),
+        "init_method_std": config.get("initializer_range", 0.02),
+        # Padding would add tokens to the softmax, and so change the model's loss.
+        "make_vocab_size_divisible_by": math.gcd(values["vocab_size"], _VOCAB_MULTIPLE),
+    }
+    if values.get("moe_router_score_function") == "sigmoid":
+        values |= _SIGMOID_ROUTER_TRAINING
+    elif values["num_moe_experts"]:
+        values["moe_aux_loss_coeff"] = config.get("router_aux_loss_coef", 1e-3)
+    if values["hybrid_layer_pattern"] and config.get("num_nextn_predict_layers"):
+        values["mtp_hybrid_override_pattern"] = layer_pattern(config, "mtp_")
+    return values
+
+
+def architecture_of(job: Job) -> dict[str, Any]:
+    return asdict(job.config.model) | job.all_fields
+
+
+def without_counterpart(job: Job) -> dict[str, Any]:
+    """The job's fields that no Hugging Face family has, each with its default."""
+    fields = job.all_fields
+    return {
+        n: FIELDS[n].default for n in WITHOUT_COUNTERPART if n in fields and fields[n] != FIELDS[n].default
+    }
+
+
+def require_weights(job: Job) -> None:
+    """Download the weights of `pretrained` before any worker needs them, and refuse those that fall short."""
+    if not (source := job.config.pretrained):
+        return
+    files, model, names = fetch_weights(source), job.config.model, Names(architecture_of(job))
+    depths = model.mtp_num_layers or 0
+    for depth in range(min(depths, 1) if model.mtp_use_repeated_layer else depths):
+        place = names.rows(f"mtp.layers.{depth}.eh_proj.weight", (), model.hidden_size)
+        if not place or place[0].name not in files:
+            raise ConfigError(
+                f"{source} has no weights for layer {depth + 1} of multi-token prediction. "
+                f"Set model.mtp_num_layers={depth}."
+            )
+    for key in (EMBEDDING, *([] if model.share_embeddings_and_output_weights else [HEAD])):
+        if (name := names.rows(key, (), model.vocab_size)[0].name) not in files:
+            raise ConfigError(f"{source} has no tensor {name}, so it is not a whole language model.")

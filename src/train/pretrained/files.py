@@ -1,0 +1,96 @@
+"""The files of a Hugging Face model or tokenizer, from a folder or by name (`owner/model[@revision]`)."""
+
+import json
+import os
+import struct
+from pathlib import Path
+from typing import Any
+
+from train.errors import ConfigError
+
+WEIGHTS, WEIGHT_INDEX = "model.safetensors", "model.safetensors.index.json"
+
+
+def located(source: str) -> str:
+    """A folder by its absolute path, so that it means the same to every process. A name stays as it is."""
+    folder = os.path.expanduser(source)
+    return os.path.abspath(folder) if os.path.isdir(folder) else source
+
+
+def fetch(source: str, name: str) -> Path | None:
+    """None if the source has no such file. The cache comes first, so that compute nodes need no network."""
+    folder = Path(source).expanduser()
+    if folder.is_dir():
+        return folder / name if (folder / name).is_file() else None
+    if folder.is_file():
+        raise ConfigError(f"{source} is a file. Name its folder, {folder.parent}.")
+    if source.startswith((".", "/", "~")) or source.partition("@")[0].count("/") > 1:
+        raise ConfigError(f"There is no folder {source}.")
+    return _download(source, name)
+
+
+def _download(source: str, name: str) -> Path | None:
+    from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
+
+    repository, _, revision = source.partition("@")
+    try:
+        if cached := try_to_load_from_cache(repository, name, revision=revision or None):
+            return Path(cached) if isinstance(cached, str) else None
+        return Path(hf_hub_download(repository, name, revision=revision or None))
+    except Exception as error:  # The hub's client lets its HTTP library's errors through.
+        absent = isinstance(error, errors.EntryNotFoundError)
+        if absent and not isinstance(error, errors.LocalEntryNotFoundError):
+            return None
+        cause = " ".join(str(error).split()[:40])
+        raise ConfigError(
+            f"{source} is not a folder, and its {name} cannot be fetched from Hugging Face: {cause}\n"
+            "Check the name, set HF_TOKEN for a gated model, or download it and name its folder."
+        ) from None
+
+
+def read_json(source: str, name: str) -> dict[str, Any] | None:
+    if (path := fetch(source, name)) is None:
+        return None
+    try:
+        content = json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise ConfigError(f"{path} cannot be read: {error}") from None
+    if not isinstance(content, dict):
+        raise ConfigError(f"{path} must hold a JSON object.")
+    return content
+
+
+def _tensor_names(path: Path) -> list[str]:
+    size = path.stat().st_size
+    try:
+        with path.open("rb") as file:
+            (length,) = struct.unpack("<Q", file.read(8))
+            header = json.loads(file.read(length if length < size else 0))
+        header.pop("__metadata__", None)
+        whole = size == 8 + length + max(tensor["data_offsets"][1] for tensor in header.values())
+    except (struct.error, ValueError):
+        whole = False
+    if not whole:
+        raise ConfigError(f"{path} is cut short or damaged, or is a Git LFS pointer. Download it again.")
+    return list(header)
+
+
+def _shard_names(source: str) -> list[str]:
+    """As in `transformers`, a single file wins over an index."""
+    if fetch(source, WEIGHTS):
+        return [WEIGHTS]
+    if index := read_json(source, WEIGHT_INDEX):
+        return sorted(set(index.get("weight_map", {}).values()))
+    raise ConfigError(
+        f"{source} has no {WEIGHTS}. Pickled weights are not read: `save_pretrained` converts them."
+    )
+
+
+def fetch_weights(source: str) -> dict[str, Path]:
+    """Download what is missing, check that each file is whole, and give the file of each tensor."""
+    files = {}
+    for shard in _shard_names(source):
+        if (path := fetch(source, shard)) is None:
+            raise ConfigError(f"{source} lacks {shard}, which its {WEIGHT_INDEX} lists.")
+        files |= dict.fromkeys(_tensor_names(path), path)
+    return files
