@@ -117,10 +117,8 @@ def main() -> None:
     left_out = {row: row.error(efficiency(without[row.model], row.hw)) for row in fitted}
     for row in [*fitted, *(row for row in rows if row not in fitted)]:
         figures = f"{row.tokens_per_s_per_gpu:,.0f} | {row.tokens_per_s_per_gpu * (1 + errors[row]):,.0f}"
-        last = f" {left_out[row]:+.1%} |" if row in left_out else ""
-        print(
-            f"| {row.model} | {row.hw} | {row.precision} | {row.release} | {figures} | {errors[row]:+.1%} |{last}"
-        )
+        figures += f" | {errors[row]:+.1%}" + (f" | {left_out[row]:+.1%}" if row in left_out else "")
+        print(f"| {row.model} | {row.hw} | {row.precision} | {row.release} | {figures} |")
     print("fitted:", _summary([errors[row] for row in fitted]))
     print("model left out:", _summary(list(left_out.values())))
     print("older, never fitted:", _summary([errors[row] for row in rows if row not in fitted]))

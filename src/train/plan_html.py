@@ -73,7 +73,7 @@ def _chart(memory: Memory) -> str:
 
 def _problem(problem: Problem) -> str:
     colour = _COLOURS["logits" if problem.severity == "error" else "activations"]
-    fix = f"<br>fix: <code>{escape(shlex.join(problem.fix))}</code>" if problem.fix else ""
+    fix = f"<br/>fix: <code>{escape(shlex.join(problem.fix))}</code>" if problem.fix else ""
     style = f"border-left:4px solid {colour};padding-left:8px;white-space:pre-line"
     return f'<p style="{style}"><b>{problem.severity}</b>: {escape(problem.message)}{fix}</p>'
 

@@ -3,9 +3,9 @@
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from train.checks import check, with_sound_values
+from train.checks import check
 from train.checks.memory import memory_fits
-from train.checks.planning import efficiencies_are_sound, explained_keys_exist
+from train.checks.planning import efficiencies_are_sound, explained_keys_exist, is_estimable
 from train.checks.problem import Problem
 from train.config import keys
 from train.config.schema import Config
@@ -120,9 +120,8 @@ def _speed_record(speed: Speed) -> dict[str, Any]:
 def plan(config: Config) -> Plan:
     """Resolve, check and estimate a config. A bad one is reported in the plan, not raised."""
     job = resolve(config)
-    unsound = list(efficiencies_are_sound(job))
-    problems = [*check(job), *explained_keys_exist(job), *unsound]
-    if unsound or with_sound_values(job) is not job:
+    problems = [*check(job), *explained_keys_exist(job), *efficiencies_are_sound(job)]
+    if not is_estimable(job):
         return Plan(job, problems)
     memory = estimate_memory(job)
     problems += memory_fits(config, job, memory)

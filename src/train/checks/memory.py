@@ -2,6 +2,7 @@
 
 import shlex
 from collections.abc import Iterator
+from itertools import islice
 
 from train.checks import conflicts, pasteable
 from train.checks.problem import Problem, error, warning
@@ -11,14 +12,14 @@ from train.config.schema import Config
 from train.estimate.memory import Memory, could_fit
 from train.job import Job
 from train.resolve import resolve
-from train.tune.search import SAFE_SHARE, Search, Trial
+from train.tune.search import SAFE_SHARE, Search, Trial, usable
 from train.tune.space import Space
 from train.tune.variation import varied
 
 # The estimate's own error. A job that is over by less may well run, so it is warned of.
 TOLERANCE = 0.03
 OVERRULE = "plan.check_memory=false"
-_TRIALS = 60
+_TRIALS = 50
 _FIXES_SHOWN = 3
 _MOST_DOUBLINGS = 10
 
@@ -32,9 +33,11 @@ def _other_layouts(config: Config, job: Job, whole: bool) -> list[Fix]:
         lambda layout: resolve(varied(config, space.values(layout, whole), "a trial")),
         frozenset(problem.message for problem in conflicts(job)),
     )
+    start = space.start(space.origin)
+    trials = search.explore(start, _TRIALS, just_to_fit=True) if start else []
     return [
         (tuple(keys.override(*item) for item in space.values(trial.layout, whole).items()), trial)
-        for trial in search.nearest_that_fit(space.nearest(space.origin), _TRIALS)
+        for trial in islice(usable(trials), _FIXES_SHOWN)
     ]
 
 
@@ -59,7 +62,7 @@ def _fixes(config: Config, job: Job) -> list[Fix]:
     fixes = _other_layouts(config, job, whole=chosen_for_the_user) if could_fit(job) else []
     if not fixes and not job.config.hw.local and job.config.proxy.kind == "none":
         fixes = _more_gpus(config, job)[:1]
-    return [(tuple(pasteable(fix, job)), trial) for fix, trial in fixes[:_FIXES_SHOWN]]
+    return [(tuple(pasteable(fix, job)), trial) for fix, trial in fixes]
 
 
 def _summary(job: Job, memory: Memory) -> str:
@@ -71,10 +74,23 @@ def _summary(job: Job, memory: Memory) -> str:
     return f"{who} needs {rank.needed_gib:.1f} GiB ({split}), and the {has}."
 
 
-def _described(fix: Fix) -> str:
-    overrides, trial = fix
-    speed = f", {trial.rate:,.0f} tokens/s/GPU" if trial.speed else ""
-    return f"{trial.memory.fullest.needed_gib:.1f} GiB{speed}: {shlex.join(overrides)}"
+def _cost(trial: Trial) -> str:
+    speed = f", at {trial.rate:,.0f} tokens/s/GPU" if trial.speed else ""
+    return f"{trial.memory.fullest.needed_gib:.1f} GiB{speed}"
+
+
+def _refusal(config: Config, job: Job, summary: str) -> Problem:
+    overrule = f"To start it all the same, add {OVERRULE}."
+    if not (fixes := _fixes(config, job)):
+        smaller = job.config.hw.local and job.config.proxy.kind == "none"
+        outlook = "No layout was found that fits." + " proxy=gpu trains a part of the model." * smaller
+        return error(
+            ["memory"], "\n".join([summary, outlook, overrule]), ["proxy=gpu" if smaller else OVERRULE]
+        )
+    (fix, cheapest), *others = fixes
+    lines = [summary, f"The cheapest fix that was found needs {_cost(cheapest)}."]
+    lines += [f"Another needs {_cost(trial)}: {shlex.join(overrides)}" for overrides, trial in others]
+    return error(["memory"], "\n".join([*lines, overrule]), fix)
 
 
 def memory_fits(config: Config, job: Job, memory: Memory) -> Iterator[Problem]:
@@ -89,13 +105,4 @@ def memory_fits(config: Config, job: Job, memory: Memory) -> Iterator[Problem]:
     elif not job.config.plan.check_memory:
         yield warning(["memory"], f"{summary} It is started only because of {OVERRULE}.")
     else:
-        fixes = _fixes(config, job)
-        smaller = job.config.hw.local and job.config.proxy.kind == "none"
-        lines = [summary, *(["These fit, the fastest first:"] if fixes else []), *map(_described, fixes)]
-        if not fixes:
-            lines.append(
-                "No layout was found that fits." + " proxy=gpu trains a part of the model." * smaller
-            )
-        lines.append(f"To start it all the same, add {OVERRULE}.")
-        fix = fixes[0][0] if fixes else ["proxy=gpu" if smaller else OVERRULE]
-        yield error(["memory"], "\n".join(lines), fix)
+        yield _refusal(config, job, summary)

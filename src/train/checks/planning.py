@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator
 from fnmatch import fnmatchcase
 
+from train.checks import with_sound_values
 from train.checks.problem import Problem, error
 from train.config import keys
 from train.config.megatron_fields import FIELDS
@@ -53,3 +54,18 @@ def efficiencies_are_sound(job: Job) -> Iterator[Problem]:
                 yield error([key], f"{key}.{name} is not an efficiency: choose from {', '.join(NAMES)}.")
             elif type(value) not in (int, float) or not 0 < value <= largest or value == math.inf:
                 yield error([key], f"{key}.{name} must be a number above 0{', up to 1' * (largest == 1)}.")
+
+
+def has_sound_values(job: Job) -> bool:
+    return with_sound_values(job) is job and not any(efficiencies_are_sound(job))
+
+
+def is_estimable(job: Job) -> bool:
+    """Other errors leave the estimates their meaning, so the plan shows both."""
+    parallel, stages = job.config.parallel, job.config.parallel.pp * (job.config.parallel.vpp or 1)
+    if not has_sound_values(job) or job.gpus % (parallel.tp * parallel.pp * parallel.cp):
+        return False
+    ends = 2 + (job.megatron.mtp_num_layers or 0)  # The embedding, MTP and the loss may each have a stage.
+    if stages > 2 * (len(job.layers) + ends) or len(job.stages) != stages:
+        return False
+    return job.stages[-1].layers.stop == len(job.layers)

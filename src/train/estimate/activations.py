@@ -12,7 +12,7 @@ from train.estimate.parameters import mamba_heads
 from train.estimate.shards import Part, Share
 
 HEAD_CHUNK = 4096  # The tokens whose logits our fused head holds at once.
-_EXPERT_TILE = 128  # Our experts reserve one spare tile of rows each.
+EXPERT_TILE = 128  # Our experts reserve one spare tile of rows each.
 _SCAN_CHUNK = 128
 
 
@@ -121,7 +121,7 @@ def _mlp(s: Share, part: Part) -> Saved:
 def _experts(s: Share, part: Part) -> Saved:
     m, size, narrow = s.m, s.value_bytes, s.input_bytes(part.quantized)
     ours, capacity = "experts" in s.kernels, m.moe_expert_rank_capacity_factor or 1
-    rows = s.expert_rows + s.local_experts * _EXPERT_TILE * ours
+    rows = s.expert_rows + s.local_experts * EXPERT_TILE * ours
     # A paged stash packs the rows that were used, out of buffers that have the rank's whole capacity.
     stored = rows * (m.moe_paged_stash_buffer_size_factor_cuda if m.moe_paged_stash else capacity)
     outer, inner = m.moe_latent_size or m.hidden_size, m.moe_ffn_hidden_size / s.etp

@@ -6,7 +6,7 @@ Elementwise kernels are counted by the bytes that they read and write, and the h
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from train.estimate.activations import scans_in_pytorch
+from train.estimate.activations import EXPERT_TILE, scans_in_pytorch
 from train.estimate.flops import mixing_multiply_adds, peak
 from train.estimate.parameters import mamba_heads
 from train.estimate.rates import Rates
@@ -14,7 +14,6 @@ from train.estimate.shards import Matrix, Part, Share
 from train.estimate.state import gradient_bytes
 
 _KERNEL_SECONDS = 3e-6  # The device's own cost of starting and draining a kernel.
-_EXPERT_TILE = 128
 _FROM_NATIVE_CODE = 0.25  # A launch in a loop over experts, against one that comes through Python.
 _SCAN_IN_PYTORCH = 6  # Times the traffic of mamba-ssm's kernels.
 
@@ -43,7 +42,7 @@ def _linear(s: Share, rates: Rates, matrix: Matrix, *recomputed_by: str) -> _Op:
     """The forward GEMM and the two backward ones, and the quantizing of their inputs."""
     m, size, narrow = s.m, s.value_bytes, s.input_bytes(matrix.quantized)
     ceiling = peak(s.job) if matrix.quantized or size == 4 else None
-    rows = matrix.tokens + matrix.routed * matrix.copies * _EXPERT_TILE / 2  # Each expert's last tile.
+    rows = matrix.tokens + matrix.routed * matrix.copies * EXPERT_TILE / 2  # Each expert's last tile.
     math = rates.multiply(6 * rows * matrix.outputs * matrix.inputs, ceiling.dtype if ceiling else "bf16")
     values = matrix.tokens * (matrix.inputs + matrix.outputs)
     accumulating = 2 * gradient_bytes(s) + 2 * size * (not m.gradient_accumulation_fusion)

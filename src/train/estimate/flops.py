@@ -4,6 +4,7 @@ A multiply-add is two FLOPs, and the backward pass is twice the forward. Attenti
 Embedding look-ups, norms and recomputation are not counted, and precision changes nothing.
 """
 
+from collections import Counter
 from dataclasses import dataclass
 
 from train.config.megatron_fields import Fields
@@ -33,11 +34,11 @@ def mixing_multiply_adds(m: Fields, name: str, seq_length: int) -> float:
 def flops_per_token(job: Job) -> int:
     m, depths = job.megatron, job.megatron.mtp_num_layers or 0
     total = (1 + depths) * m.hidden_size * job.config.model.vocab_size + depths * 2 * m.hidden_size**2
-    for layer in job.layers + job.prediction_layers * depths:
-        for name in layer:
-            weights = block(m, name)
-            total += weights.matrices(routed=False) + weights.matrices(routed=True) * m.moe_router_topk
-            total += mixing_multiply_adds(m, name, job.seq_length)
+    blocks = Counter(name for layer in job.layers + job.prediction_layers * depths for name in layer)
+    for name, count in blocks.items():
+        weights = block(m, name)
+        total += count * (weights.matrices(routed=False) + weights.matrices(routed=True) * m.moe_router_topk)
+        total += count * mixing_multiply_adds(m, name, job.seq_length)
     return round(6 * total)
 
 

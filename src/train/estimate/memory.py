@@ -165,11 +165,9 @@ def _embedding_gradient(s: Share, parts: Counter[Part]) -> float:
     return dense * s.weights(Part("embedding")).matrices[0].size * s.value_bytes * (1 + tied)
 
 
-def _rank(
-    s: Share, rank: int, of: Callable[[Part], Footprint], state_of: Callable[[Part], state.State]
-) -> RankMemory:
+def _rank(s: Share, rank: int, of: Callable[[Part], Footprint]) -> RankMemory:
     parts = s.held_parts(rank)
-    scaled = ([size * count for size in state_of(part)] for part, count in parts.items())
+    scaled = ([size * count for size in state.of_part(s, part)] for part, count in parts.items())
     weights, gradients, optimizer, updating = map(sum, zip([0.0] * 4, *scaled, strict=True))
     passes = [_pass(s, stage, of) for stage in s.stages(rank)] or [_Pass(0, 0, 0, 0, 0)]
     sizes = [each.activations + each.logits for each in passes]
@@ -181,23 +179,26 @@ def _rank(
     logits = sum(count * each.logits for count, each in zip(held, passes, strict=True))
     logits += passes[backward].working_logits
     working = passes[backward].working - passes[backward].working_logits
-    between_passes = max(updating, _embedding_gradient(s, parts))
+    parameters = sum(s.weights(part).held * count for part, count in parts.items())
+    built_whole = parameters * s.value_bytes * (not s.m.init_model_with_meta_device)  # Before FSDP shards it.
+    between_passes = max(
+        updating, _embedding_gradient(s, parts), built_whole - weights - gradients - optimizer
+    )
     working = max(working, between_passes - kept - logits)
+    heads = [s.head() for stage in s.stages(rank) if stage.loss]  # Tied to the embedding, it is not held.
     allocated = {
         "weights": weights,
         "gradients": gradients,
         "optimizer": optimizer,
         "activations": kept,
         "logits": logits,
-        "workspace": working
-        + state.workspace(s, {*parts, *(s.head() for stage in s.stages(rank) if stage.loss)}),
+        "workspace": working + state.workspace(s, frozenset([*parts, *heads])),
     }
     reserves = {
         "graphs": _graph_reserve(s, passes, held),
         "communication": _communication_reserve(s) * s.job.on_gpu,
         "allocator": _allocator_reserve(s.job, kept + logits + working) * s.job.on_gpu,
     }
-    parameters = sum(s.weights(part).held * count for part, count in parts.items())
     in_gib = ({name: size / GIB for name, size in each.items()} for each in (allocated, reserves))
     return RankMemory(rank, parameters, sum(held), *in_gib)
 
@@ -205,10 +206,7 @@ def _rank(
 def estimate_memory(job: Job) -> Memory:
     s = Share(job)
     footprint = functools.cache(functools.partial(activations.footprint, s))
-    state_of = functools.cache(functools.partial(state.of_part, s))
-    return Memory(
-        tuple(_rank(s, rank, footprint, state_of) for rank in range(s.pp)), job.config.hw.memory_gib
-    )
+    return Memory(tuple(_rank(s, rank, footprint) for rank in range(s.pp)), job.config.hw.memory_gib)
 
 
 def fits(job: Job, share: float = 1.0) -> bool:

@@ -1,5 +1,6 @@
 """One rank's share of a job: its tokens, its blocks, and its slice of each weight."""
 
+import functools
 import math
 from collections import Counter
 from collections.abc import Iterator
@@ -86,16 +87,18 @@ class Share:
     def stages(self, rank: int) -> tuple[Stage, ...]:
         return self.job.stages[rank :: self.pp]
 
-    def layers(self, stage: Stage) -> list[tuple[Part, ...]]:
+    @functools.cached_property
+    def _layers(self) -> list[tuple[Part, ...]]:
         m, first, last = self.m, 0, len(self.job.layers)
         if m.first_last_layers_bf16:
             first, last = m.num_layers_at_start_in_bf16, last - m.num_layers_at_end_in_bf16
         return [
             tuple(Part(name, self.quantizes and first <= index < last) for name in layer)
-            for index, layer in enumerate(
-                self.job.layers[stage.layers.start : stage.layers.stop], stage.layers.start
-            )
+            for index, layer in enumerate(self.job.layers)
         ]
+
+    def layers(self, stage: Stage) -> list[tuple[Part, ...]]:
+        return self._layers[stage.layers.start : stage.layers.stop]
 
     def prediction(self) -> tuple[Part, ...]:
         """One depth of multi-token prediction."""
@@ -121,9 +124,6 @@ class Share:
             yield from self.prediction() * (1 if self.m.mtp_use_repeated_layer else stage.mtp)
         if stage.loss and not (embeds and self.job.config.model.share_embeddings_and_output_weights):
             yield Part("head", self.quantizes and self.m.fp8_output_proj)
-
-    def parameters(self, rank: int) -> int:
-        return sum(self.weights(part).held * count for part, count in self.held_parts(rank).items())
 
     def weights(self, part: Part) -> Weights:
         if part not in self._weights:

@@ -1,5 +1,6 @@
 """The bytes that a rank holds from step to step: weights, gradients and the optimizer's state."""
 
+import functools
 from typing import NamedTuple
 
 from train.estimate.shards import Matrix, Part, Share
@@ -93,6 +94,7 @@ def _of_parameters(s: Share, count: int, matrix: Matrix | None) -> State:
     )
 
 
+@functools.lru_cache(maxsize=32)
 def of_part(s: Share, part: Part) -> State:
     weights = s.weights(part)
     pieces = [_of_parameters(s, matrix.held, matrix) for matrix in weights.matrices]
@@ -117,7 +119,8 @@ def _has_placeholder(s: Share, matrix: Matrix) -> bool:
     return not (matrix.name == "fc2" and "mlp" in s.kernels and not matrix.quantized)
 
 
-def workspace(s: Share, parts: set[Part]) -> float:
+@functools.lru_cache(maxsize=32)
+def workspace(s: Share, parts: frozenset[Part]) -> float:
     """Buffers that the first step allocates and later steps reuse."""
     matrices = {matrix for part in parts for matrix in s.weights(part).matrices}
     if s.m.gradient_accumulation_fusion:

@@ -4,17 +4,18 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from train.checks import conflicts, with_sound_values
+from train.checks import conflicts
+from train.checks.planning import has_sound_values
 from train.config import keys
 from train.config.origins import Tier, put
 from train.estimate.memory import GIB, could_fit
 from train.estimate.parameters import count_parameters
 from train.job import Job
 from train.resolve.draft import Draft
-from train.tune.search import Search, Trial
+from train.tune.search import Search, Trial, usable
 from train.tune.space import KEYS, SIZES, Layout, Space
 
-_TRIALS = 80
+_TRIALS = 50
 _STATE_BYTES = 18  # For a parameter: BF16 weights, and FP32 gradients, main weights and moments.
 _STATE_SHARE = 0.5  # Of the memory of as many GPUs as are chosen. Activations and copies need the rest.
 _STATES_A_LAYOUT = (*(f"parallel.{name}" for name in (*SIZES, "etp", "gtp")), "use_megatron_fsdp")
@@ -51,8 +52,7 @@ def _starting_layout(space: Space, has_recipe: bool) -> Layout | None:
     layout, domain = space.origin, space.job.config.hw.nvlink_domain
     if not has_recipe:
         layout = layout._replace(ep=max(size for size in space.options["ep"] if size <= domain))
-    plainer = (layout, layout._replace(pp=1), layout._replace(pp=1, tp=1, cp=1))
-    return next(filter(None, map(space.nearest, plainer)), None)
+    return space.start(layout)
 
 
 def _search(draft: Draft, job: Job, complete: Callable[[Draft], Job]) -> tuple[Space, Trial | None]:
@@ -69,8 +69,8 @@ def _search(draft: Draft, job: Job, complete: Callable[[Draft], Job]) -> tuple[S
     blameless = [] if draft.context.tuned_recipe else conflicts(job)
     search = Search(space, resolved, frozenset(problem.message for problem in blameless))
     start = _starting_layout(space, bool(draft.context.tuned_recipe))
-    found = search.nearest_that_fit(start, _TRIALS) if could_fit(job) else []
-    return space, found[0] if found else start and search.trial(start)
+    trials = search.explore(start, _TRIALS if could_fit(job) else 1, just_to_fit=True) if start else []
+    return space, next(usable(trials), trials[0] if trials else None)
 
 
 def choose_layout(draft: Draft, complete: Callable[[Draft], Job]) -> None:
@@ -78,7 +78,7 @@ def choose_layout(draft: Draft, complete: Callable[[Draft], Job]) -> None:
     if not _applies(draft):
         return
     job = complete(draft.copy())
-    if with_sound_values(job) is not job:
+    if not has_sound_values(job):
         return
     if draft["gpus"] is None and not draft["hw.local"]:
         draft.fill("gpus", _enough_gpus(job), "enough nodes for the model")

@@ -1,7 +1,7 @@
 """`action=tune`: search the layouts of a job, and print the best as overrides."""
 
 import shlex
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import islice
 
 from train.actions import DONE
@@ -22,17 +22,7 @@ from train.tune.space import KEYS, SIZES, Layout, Space, chosen_by_user, layout_
 from train.tune.variation import varied
 
 
-def _starts(space: Space) -> list[Layout | None]:
-    """The job's own layout, and one of each family, since the way between two families may be long."""
-    own, options = space.origin, space.options
-    pipelines = [own._replace(pp=pp, fsdp=options["fsdp"][0]) for pp in options["pp"]]
-    sharded = own._replace(
-        fsdp=options["fsdp"][-1], **{name: options[name][0] for name in ("tp", "pp", "cp")}
-    )
-    return [space.nearest(layout) for layout in (own, sharded, *pipelines)]
-
-
-def _distinct(trials: list[Trial]) -> Iterator[Trial]:
+def _distinct(trials: Iterable[Trial]) -> Iterator[Trial]:
     """The fastest way to use each set of parallel sizes."""
     seen = set()
     for trial in trials:
@@ -46,8 +36,8 @@ def best_layouts(config: Config, job: Job) -> tuple[list[tuple[list[str], Trial]
     """The fastest that are valid and fit, each with its overrides, and how many layouts were tried."""
     space = Space(job, chosen_by_user(job))
     search = Search(space, lambda layout: resolve(varied(config, space.values(layout, True), "action=tune")))
-    rounds = search.rounds(_starts(space), config.tune.trials, only_smaller=False)
-    trials = [trial for found in rounds for trial in found]
+    start = space.start(space.origin)
+    trials = search.explore(start, config.tune.trials) if start else []
     known = {problem.keys for problem in check(job)}  # Such as data that only the cluster has.
 
     def is_accepted(trial: Trial) -> bool:

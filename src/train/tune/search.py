@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from functools import cached_property
 
 from train.checks import conflicts
 from train.estimate.memory import Memory, estimate_memory
@@ -19,9 +20,13 @@ _WORTH_OF_MEMORY = 2
 class Trial:
     layout: Layout
     job: Job
-    valid: bool
     memory: Memory
     speed: Speed | None
+    tolerated: frozenset[str]
+
+    @cached_property
+    def valid(self) -> bool:
+        return all(problem.message in self.tolerated for problem in conflicts(self.job))
 
     @property
     def fits(self) -> bool:
@@ -36,7 +41,7 @@ class Trial:
     def promise(self) -> float:
         needed = self.memory.fullest.needed_gib
         room = SAFE_SHARE * (self.memory.capacity_gib or needed) / needed
-        return self.rate * min(room, 1) ** _WORTH_OF_MEMORY * (1 if self.valid else 0.8)
+        return self.rate * min(room, 1) ** _WORTH_OF_MEMORY
 
 
 @dataclass(frozen=True)
@@ -47,30 +52,32 @@ class Search:
 
     def trial(self, layout: Layout) -> Trial:
         job = self.resolved(layout)
-        valid = all(problem.message in self.tolerated for problem in conflicts(job))
-        return Trial(layout, job, valid, estimate_memory(job), estimate_speed(job))
+        return Trial(layout, job, estimate_memory(job), estimate_speed(job), self.tolerated)
 
-    def rounds(
-        self, starts: Iterable[Layout | None], limit: int, only_smaller: bool
-    ) -> Iterator[list[Trial]]:
-        """The starts, then again and again the neighbours of the most promising layout so far."""
-        waiting: list[Trial] = []
-        seen: set[Layout] = set()
-        layouts = starts
-        while len(seen) < limit:
-            new = [each for each in dict.fromkeys(layouts) if each and each not in seen][: limit - len(seen)]
-            seen.update(new)
-            trials = list(map(self.trial, new))
-            yield trials
-            if not (waiting := waiting + trials):
-                return
-            best = max(range(len(waiting)), key=lambda index: waiting[index].promise)
-            layouts = self.space.neighbours(waiting.pop(best).layout, only_smaller)
+    def explore(self, start: Layout, limit: int, just_to_fit: bool = False) -> list[Trial]:
+        """Try one layout of each family, then again and again the neighbours of the most promising so far.
 
-    def nearest_that_fit(self, start: Layout | None, limit: int) -> list[Trial]:
-        """The fastest first. It stops at the first round that finds any."""
-        return next(filter(None, map(usable, self.rounds([start], limit, only_smaller=True))), [])
+        With `just_to_fit`, only layouts that are too large, and faster than any that fits, are followed up.
+        """
+        trials = {start: self.trial(start)}
+        if just_to_fit and any(usable(trials.values())):
+            return list(trials.values())
+        layouts, followed = self.space.families(start), set[Layout]()
+        while True:
+            for layout in layouts:
+                if layout not in trials and len(trials) < limit:
+                    trials[layout] = self.trial(layout)
+            to_beat = next((trial.rate for trial in usable(trials.values())), 0) if just_to_fit else 0
+            waiting = [
+                each for each in trials.values() if each.layout not in followed and each.rate > to_beat
+            ]
+            if not waiting or len(trials) >= limit:
+                return list(trials.values())
+            best = max(waiting, key=lambda trial: trial.promise).layout
+            followed.add(best)
+            layouts = self.space.neighbours(best, only_smaller=just_to_fit)
 
 
-def usable(trials: Iterable[Trial]) -> list[Trial]:
-    return sorted((trial for trial in trials if trial.valid and trial.fits), key=lambda trial: -trial.rate)
+def usable(trials: Iterable[Trial]) -> Iterator[Trial]:
+    """The fastest first."""
+    return (trial for trial in sorted(trials, key=lambda trial: -trial.rate) if trial.fits and trial.valid)

@@ -138,6 +138,21 @@ class Space:
         )
         return next(filter(self.divides, candidates), None)
 
+    def start(self, layout: Layout) -> Layout | None:
+        """The layout, or the most of it that divides."""
+        least = {name: self.options[name][0] for name in ("pp", "tp", "cp")}
+        plainer = (layout, layout._replace(pp=least["pp"]), layout._replace(**least))
+        return next(filter(None, map(self.nearest, plainer)), None)
+
+    def families(self, layout: Layout) -> Iterator[Layout]:
+        """Each depth of pipeline, and FSDP. Single steps from one to another lead through poor layouts."""
+        options = self.options
+        pipelines = [layout._replace(pp=pp, fsdp=options["fsdp"][0]) for pp in options["pp"]]
+        sharded = layout._replace(
+            fsdp=options["fsdp"][-1], **{name: options[name][0] for name in ("tp", "pp")}
+        )
+        return filter(None, map(self.nearest, [*pipelines, sharded]))
+
     def neighbours(self, layout: Layout, only_smaller: bool) -> Iterator[Layout]:
         """One choice moved to its next value. With `only_smaller`, in the direction that saves memory."""
         for name, value in layout._asdict().items():
