@@ -6,17 +6,21 @@ from dataclasses import replace
 from train.checks import (
     activations,
     backend,
+    checkpoint,
+    data,
     dispatch,
     environment,
     graphs,
     inert,
     kernels,
+    launcher,
     layout,
     machine,
     model,
     overlap,
     pipeline,
     precision,
+    pretrained,
     routing,
     sharding,
     tracking,
@@ -52,10 +56,20 @@ _RULES: tuple[Rule, ...] = (
     *unsupported.RULES,
     *_MEGATRON_RULES,
     *kernels.RULES,
+    *data.RULES,
+    *pretrained.RULES,
+    *checkpoint.RULES,
+    *launcher.RULES,
     *grpo.RULES,
     *tracking.RULES,
 )
-_MACHINE_RULES: tuple[Rule, ...] = (*machine.RULES, *tracking.MACHINE_RULES)
+_MACHINE_RULES: tuple[Rule, ...] = (
+    *machine.RULES,
+    *data.MACHINE_RULES,
+    *checkpoint.MACHINE_RULES,
+    *launcher.MACHINE_RULES,
+    *tracking.MACHINE_RULES,
+)
 
 # Fixes that read better as the option of a group.
 _OPTIONS = {

@@ -25,7 +25,7 @@ def tensor_overlap_fits(job: Job) -> Problems:
         yield warning([name, "multi_latent_attention"], message, off(name))
     if job.config.engine.tp_overlap and not m.tp_comm_overlap:
         message = "engine.tp_overlap does nothing without tp_comm_overlap."
-        yield conflict(["engine.tp_overlap", name], message, {"engine.tp_overlap": {}}, {name: True})
+        yield conflict(["engine.tp_overlap", name], message, {name: True}, {"engine.tp_overlap": {}})
 
 
 def expert_overlap_fits(job: Job) -> Problems:

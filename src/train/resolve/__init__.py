@@ -2,7 +2,9 @@
 
 from functools import partial
 
+from train.checkpoint.defaults import derive_checkpoints
 from train.config.schema import Config
+from train.data import resolve as data
 from train.grpo import resolve as grpo
 from train.job import Job
 from train.resolve import (
@@ -32,7 +34,7 @@ _STEPS = (
     communication.derive_overlap,
     precision.derive_precision,
     training.derive_schedule,
-    training.derive_data,
+    data.derive_data,
     training.derive_recompute,
     training.derive_shortcuts,
     fusions.derive_fusions,
@@ -41,6 +43,7 @@ _STEPS = (
     graphs.derive_graphs,
     environment.derive_environment,
     grpo.derive_generation,
+    derive_checkpoints,
 )
 
 

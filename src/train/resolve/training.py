@@ -1,4 +1,4 @@
-"""Derive the learning-rate schedule and the data loader's settings."""
+"""Derive the learning-rate schedule, recompute, and a benchmark's shortcuts."""
 
 from train.resolve.draft import Draft
 
@@ -10,13 +10,6 @@ def derive_schedule(draft: Draft) -> None:
     draft.fill("optim.decay_steps", draft["steps"], "the whole run")
     warmup = min(draft["optim.decay_steps"] // 20, _LONGEST_WARMUP)
     draft.fill("optim.warmup_steps", warmup, f"a twentieth of the run, and {_LONGEST_WARMUP} at most")
-
-
-def derive_data(draft: Draft) -> None:
-    draft.fill("data.workers", 2 if draft.on_gpu else 0, "a GPU should not wait for its data")
-    if not draft["data.mock"] and not draft["data.paths"]:
-        draft.fill("data.tokenizer", "bytes", "the built-in text")
-        draft.notes.append("No data.paths is given, so this is a short trial on the built-in text.")
 
 
 def derive_recompute(draft: Draft) -> None:
