@@ -36,7 +36,7 @@ def shortcuts_stay_in_benchmarks(job: Job) -> Problems:
         message = "A benchmark takes shortcuts, such as random routing, that would spoil a run on real data."
         fix = {"benchmark": False, **off(*stated)} if config.data.paths else ["data=mock"]
         yield error(["benchmark", *taken, "data.paths", "data.mock"], message, fix)
-    if not job.megatron.perform_initialization and not job.config.checkpoint.load:
+    if not job.megatron.perform_initialization and not (config.checkpoint.load or config.pretrained):
         message = (
             "Without initialization, and with no checkpoint to load, the weights are whatever memory held."
         )
