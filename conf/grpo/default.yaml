@@ -50,5 +50,6 @@ presets:
   builtin_task:
     optim.lr: 1.0e-3
     seq_length: 8
+    micro_batch_size: null
     grpo.loss.kl_weight: 0.1
     grpo.generation.max_new_tokens: 3

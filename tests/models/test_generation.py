@@ -60,7 +60,9 @@ def survey(job):
     begun = generate([model], blanks(), replace(options, batch_size=9), needed=1)
     return {
         "sampled": plain(sampled),
-        "recomputed": [full_pass(model, c, 0.8)[np.arange(len(c.answer)), c.answer].tolist() for c in sampled],
+        "recomputed": [
+            full_pass(model, c, 0.8)[np.arange(len(c.answer)), c.answer].tolist() for c in sampled
+        ],
         "greedy": [(c.answer.tolist(), full_pass(model, c, 1).argmax(-1).tolist()) for c in greedy],
         "unfinished": sum(len(each.answer) and not each.finished for each in begun),
         "continued": plain(generate([model], begun, options)),
@@ -124,5 +126,7 @@ def test_layout_writes_the_answers_of_one_process(model, layout):
 def test_cached_pass_is_close_to_full_pass_on_a_gpu(model):
     (found,) = on_ranks([f"model={model}", *SIZES, "model.init_method_std=0.04"], survey)
 
-    gaps = np.concatenate([logprobs for _, logprobs in found["sampled"]]) - np.concatenate(found["recomputed"])
+    gaps = np.concatenate([logprobs for _, logprobs in found["sampled"]]) - np.concatenate(
+        found["recomputed"]
+    )
     assert np.exp(np.abs(gaps)).mean() < 1.05

@@ -1,6 +1,6 @@
 # @package _global_
 defaults:
-  - grpo/deepseek_v3_32n8g
+  - /experiment/grpo/deepseek_v3_32n8g
   - override /hw: gb200
 
 gpus: 128

@@ -1,5 +1,5 @@
 # @package _global_
-defaults: [grpo/deepseek_v3_32n4g, _self_]
+defaults: [/experiment/grpo/deepseek_v3_32n4g, _self_]
 
 grpo:
   generation: {gpus: 128, tp: 4, ep: 16}

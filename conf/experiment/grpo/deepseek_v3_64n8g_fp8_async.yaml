@@ -1,6 +1,6 @@
 # @package _global_
 defaults:
-  - grpo/deepseek_v3_64n8g_async
+  - /experiment/grpo/deepseek_v3_64n8g_async
   - override /precision: fp8_sc
 
 model:

@@ -1,6 +1,6 @@
 # @package _global_
 defaults:
-  - grpo/llama31_8b_2n8g
+  - /experiment/grpo/llama31_8b_2n8g
   - override /hw: gb200
 
 gpus: 8

@@ -1,5 +1,5 @@
 # @package _global_
-defaults: [grpo/llama31_8b_2n8g, _self_]
+defaults: [/experiment/grpo/llama31_8b_2n8g, _self_]
 
 gpus: 8
 parallel: {pp: 1}

@@ -1,6 +1,6 @@
 # @package _global_
 defaults:
-  - grpo/llama31_8b_2n8g_async
+  - /experiment/grpo/llama31_8b_2n8g_async
   - override /precision: fp8_sc
 
 megatron:

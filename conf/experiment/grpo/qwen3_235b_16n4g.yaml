@@ -1,6 +1,6 @@
 # @package _global_
 defaults:
-  - grpo/qwen3_235b_16n8g
+  - /experiment/grpo/qwen3_235b_16n8g
   - override /hw: gb200
 
 gpus: 64

@@ -1,7 +1,7 @@
 # @package _global_
 defaults:
-  - grpo/shared/common
-  - grpo/shared/recompute
+  - /experiment/grpo/shared/common
+  - /experiment/grpo/shared/recompute
   - override /model: qwen3_235b_a22b
   - override /hw: h100
 

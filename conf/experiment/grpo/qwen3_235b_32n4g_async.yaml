@@ -1,5 +1,5 @@
 # @package _global_
-defaults: [grpo/qwen3_235b_16n4g, _self_]
+defaults: [/experiment/grpo/qwen3_235b_16n4g, _self_]
 
 parallel: {tp: 4, cp: 1}
 grpo:

@@ -1,6 +1,6 @@
 # @package _global_
 defaults:
-  - grpo/shared/common
+  - /experiment/grpo/shared/common
   - override /model: qwen3_30b_a3b
   - override /hw: h100
 
@@ -13,4 +13,3 @@ optim:
   lr: 3.0e-7
   weight_decay: 0.01
   warmup_steps: 50
-  decay_steps: 1000 # the schedule is constant; this only has to exceed the warm-up

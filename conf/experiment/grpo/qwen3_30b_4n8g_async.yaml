@@ -1,5 +1,5 @@
 # @package _global_
-defaults: [grpo/qwen3_30b_4n8g, _self_]
+defaults: [/experiment/grpo/qwen3_30b_4n8g, _self_]
 
 gpus: 16
 parallel: {pp: 2}

@@ -1,6 +1,6 @@
 # @package _global_
 defaults:
-  - grpo/qwen3_32b_4n8g
+  - /experiment/grpo/qwen3_32b_4n8g
   - override /hw: gb200
 
 gpus: 16

@@ -1,6 +1,6 @@
 # @package _global_
 defaults:
-  - grpo/shared/common
+  - /experiment/grpo/shared/common
   - override /model: qwen3_32b
   - override /hw: h100
 

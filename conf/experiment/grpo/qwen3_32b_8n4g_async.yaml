@@ -1,5 +1,5 @@
 # @package _global_
-defaults: [grpo/qwen3_32b_4n4g, _self_]
+defaults: [/experiment/grpo/qwen3_32b_4n4g, _self_]
 
 grpo:
   generation: {gpus: 16}

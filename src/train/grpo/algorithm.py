@@ -64,7 +64,9 @@ def token_terms(logprobs: Logprobs, advantage: Tensor, settings: Loss) -> TokenT
     clipped = loss != unclipped
     if settings.importance_sampling:
         weight = (logprobs.old - logprobs.sampled).exp().nan_to_num(0, 0, 0)
-        loss = loss * (weight if settings.importance_cap is None else weight.clamp(max=settings.importance_cap))
+        loss = loss * (
+            weight if settings.importance_cap is None else weight.clamp(max=settings.importance_cap)
+        )
     if logprobs.reference is None:
         return TokenTerms(loss, torch.zeros_like(loss), clipped)
     kl = kl_estimate(logprobs.current, logprobs.reference, settings.kl_estimate)

@@ -35,10 +35,14 @@ class Bridge:
             timeout=timeout,
         )
         # Messages go through the host, so that a side that waits for one leaves its GPUs alone.
-        self._host: Any = dist.ProcessGroupGloo(dist.PrefixStore("host", store), self.rank, self.size, timeout)
+        self._host: Any = dist.ProcessGroupGloo(
+            dist.PrefixStore("host", store), self.rank, self.size, timeout
+        )
         self._device = self._host
         if job.on_gpu:
-            self._device = dist.ProcessGroupNCCL(dist.PrefixStore("device", store), self.rank, self.size, timeout)
+            self._device = dist.ProcessGroupNCCL(
+                dist.PrefixStore("device", store), self.rank, self.size, timeout
+            )
 
     def tell(self, message: Any) -> None:
         """Send the first rank's message to all ranks of the other side, which call `hear`."""

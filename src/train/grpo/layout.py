@@ -26,7 +26,7 @@ def token_multiple(job: Job) -> int:
 
 
 def generation_job(job: Job) -> Job:
-    """The same model and precision under the generators' layout. Without GPUs of their own, the job itself."""
+    """The same model and precision under the generators' layout. The job itself, if they are trainers."""
     config, wanted = job.config, job.config.grpo.generation
     if not wanted.gpus:
         return job

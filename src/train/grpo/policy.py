@@ -97,7 +97,9 @@ class Policy:
         batch = next(batches)
         as_pretrained = self._temperature == 1 and self._vocab_size == self._job.padded_vocab_size
         head = None if as_pretrained else self._as_sampled
-        losses = model(batch["tokens"], batch["position_ids"], None, labels=batch["labels"], output_processor=head)
+        losses = model(
+            batch["tokens"], batch["position_ids"], None, labels=batch["labels"], output_processor=head
+        )
         return losses, partial(finish, batch)
 
     def _as_sampled(

@@ -91,7 +91,9 @@ class PromptFile:
         try:
             ids = self._chat.apply_chat_template(prompt, add_generation_prompt=True, return_dict=False)
         except Exception as error:
-            raise RunError(f"{self._name(index)} does not fit the tokenizer's chat template: {error}") from None
+            raise RunError(
+                f"{self._name(index)} does not fit the tokenizer's chat template: {error}"
+            ) from None
         return list(ids)
 
     def reward(self, index: int, answer: list[int]) -> float:
@@ -136,7 +138,9 @@ class PromptFile:
             need = f"An answer needs at least one, and fewer than seq_length={self._job.seq_length}"
             raise RunError(f"{prompt} has {len(tokens)} tokens. {need}.")
         if max(tokens) >= self.vocab_size:
-            raise RunError(f"{prompt} has the token {max(tokens)}, which the model lacks. Check data.tokenizer.")
+            raise RunError(
+                f"{prompt} has the token {max(tokens)}, which the model lacks. Check data.tokenizer."
+            )
 
 
 def load_prompts(job: Job) -> tuple[Prompts, Prompts | None]:

@@ -28,16 +28,24 @@ def derive_grpo(draft: Draft) -> None:
         _shrink(draft)
     _derive_batch(draft)
     _derive_task(draft)
+    if draft["optim.schedule"] == "constant" and (draft["optim.warmup_steps"] or 0) >= draft["steps"]:
+        draft.fill("optim.decay_steps", draft["optim.warmup_steps"] + 1, "the run ends within its warm-up")
 
 
 def _apply_presets(draft: Draft) -> None:
-    applies = {"always": True, "experts": draft["model.num_moe_experts"], "builtin_task": not draft["grpo.prompts"]}
+    applies = {
+        "always": True,
+        "experts": draft["model.num_moe_experts"],
+        "builtin_task": not draft["grpo.prompts"],
+    }
     source, values = "from grpo.presets", {}
     for name, preset in draft["grpo.presets"].items():
         if name not in applies:
             raise ConfigError(f"There is no key grpo.presets.{name}. The presets are {', '.join(applies)}.")
         if applies[name]:
-            values |= {key: keys.checked(key, value, source) for key, value in keys.leaves("", preset, source)}
+            values |= {
+                key: keys.checked(key, value, source) for key, value in keys.leaves("", preset, source)
+            }
     for key, value in values.items():
         if draft.tier(key) < Tier.RECIPE:
             draft.rewrite(key, value, "GRPO's default")
@@ -49,6 +57,9 @@ def _shrink(draft: Draft) -> None:
     for key in ("grpo.prompts_per_step", "grpo.answers_per_prompt"):
         *_, default = draft.settings[key].history()
         draft.adapt(key, min(draft[key], default.value), _SMALLER)
+    if draft["precision.emulate"]:
+        reason = "emulated scales are powers of two"
+        draft.drop("env.NVTE_FP8_BLOCK_SCALING_FP32_SCALES", reason, up_to=Tier.EXPERIMENT)
     for name in ("tp", "pp", "ep"):
         draft.adapt(f"grpo.generation.{name}", 1, _SMALLER)
     if draft["grpo.generation.gpus"]:
@@ -62,14 +73,19 @@ def _shrink(draft: Draft) -> None:
 
 def _derive_batch(draft: Draft) -> None:
     """`global_batch_size` is the answers in one update."""
-    answers, tier = draft["grpo.prompts_per_step"] * draft["grpo.answers_per_prompt"], draft.tier("global_batch_size")
+    answers, tier = (
+        draft["grpo.prompts_per_step"] * draft["grpo.answers_per_prompt"],
+        draft.tier("global_batch_size"),
+    )
     if tier > Tier.RECIPE and tier != Tier.PROXY:
         updates = max(answers // draft["global_batch_size"], 1)
         draft.fill("grpo.updates_per_step", updates, "the step's answers over global_batch_size")
         return
     draft.fill("grpo.updates_per_step", 1, "no global_batch_size is set")
     change = draft.adapt if tier == Tier.PROXY else draft.rewrite
-    change("global_batch_size", max(answers // draft["grpo.updates_per_step"], 1), "the answers in one update")
+    change(
+        "global_batch_size", max(answers // draft["grpo.updates_per_step"], 1), "the answers in one update"
+    )
 
 
 def _absolute(path: str) -> str:
@@ -84,7 +100,9 @@ def _derive_task(draft: Draft) -> None:
     if source.endswith(".py"):
         draft.rewrite("grpo.reward", f"{_absolute(source)}:{function}", "as an absolute path")
     if not draft["grpo.prompts"]:
-        draft.notes.append("No grpo.prompts is given, so this is a trial on the built-in task of counting on.")
+        draft.notes.append(
+            "No grpo.prompts is given, so this is a trial on the built-in task of counting on."
+        )
     elif not draft["grpo.validation_prompts"]:
         draft.derive("validation.every", 0, "there are no validation prompts")
 

@@ -116,7 +116,9 @@ class Rollouts:
         for step in range(first, now + self._max_age + 1):
             for place, index in enumerate(prompts_of_step(self._job, step, len(self._prompts))):
                 blank = self._blank(self._prompts, index, ())
-                seeds = ((config.seed, step, place, answer) for answer in range(config.grpo.answers_per_prompt))
+                seeds = (
+                    (config.seed, step, place, answer) for answer in range(config.grpo.answers_per_prompt)
+                )
                 self._pending += [Rollout(step, index, version, replace(blank, seed=seed)) for seed in seeds]
         self._pending = [
             each if len(each.completion.answer) else replace(each, version=version) for each in self._pending

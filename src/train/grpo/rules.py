@@ -26,8 +26,9 @@ _UNSUPPORTED = {
         "moe_mlp_glu_interleave_size", "moe_shared_expert_glu_interleave_size", "moe_single_grouped_weight",
     ),
     "its batches vary in length": (
-        "tp_comm_overlap", "moe_paged_stash", "moe_expert_rank_capacity_factor", "defer_embedding_wgrad_compute",
-        "overlap_moe_expert_parallel_comm", "fine_grained_activation_offloading", "cpu_offloading",
+        "tp_comm_overlap", "moe_paged_stash", "moe_expert_rank_capacity_factor", "cpu_offloading",
+        "defer_embedding_wgrad_compute", "overlap_moe_expert_parallel_comm",
+        "fine_grained_activation_offloading",
     ),
     "the sampler and the trainer must compute the same probabilities": (
         "moe_router_force_load_balancing", "moe_router_force_biased", "moe_expert_capacity_factor",
@@ -46,7 +47,9 @@ def action_is_grpo(job: Job) -> Problems:
     if action == "grpo" and not enabled:
         yield error(["grpo.enabled"], "action=grpo needs it.", {"grpo.enabled": True})
     if enabled and action not in ("grpo", "plan", "export", "prepare"):
-        yield error(["action", "grpo.enabled"], f"action={action} makes no use of GRPO's keys.", ["action=grpo"])
+        yield error(
+            ["action", "grpo.enabled"], f"action={action} makes no use of GRPO's keys.", ["action=grpo"]
+        )
 
 
 def engine_can_generate(job: Job) -> Problems:
@@ -67,7 +70,9 @@ def engine_can_generate(job: Job) -> Problems:
         if job.values.get(key, value) != value:
             yield error([key], f"GRPO does not support this value of {key}: {reason}.", {key: value})
     if config.model.hybrid_layer_pattern:
-        yield error(["model.hybrid_layer_pattern"], "GRPO's sampler has no cache for hybrid models.", ["model=small"])
+        yield error(
+            ["model.hybrid_layer_pattern"], "GRPO's sampler has no cache for hybrid models.", ["model=small"]
+        )
     if job.precision == "fp8_ds" and config.grpo.generation.gpus:
         message = "Delayed scales are learnt in training, so generators with GPUs of their own have none."
         yield error(["fp8_recipe", "grpo.generation.gpus"], message, ["precision=fp8_sc"])
@@ -138,7 +143,10 @@ def task_is_whole(job: Job) -> Problems:
     if not grpo.prompts:
         for key in (key for key in ("grpo.reward", "grpo.validation_prompts") if job.values[key]):
             yield error([key, "grpo.prompts"], f"{key} goes with a file in grpo.prompts.", {key: None})
-        for key, least in {"model.vocab_size": counting.VOCAB_SIZE, "seq_length": counting.SEQ_LENGTH}.items():
+        for key, least in {
+            "model.vocab_size": counting.VOCAB_SIZE,
+            "seq_length": counting.SEQ_LENGTH,
+        }.items():
             if job.values[key] < least:
                 yield error([key], f"The built-in task needs at least {least}.", {key: round_up(least, 8)})
         return
@@ -181,14 +189,23 @@ def _reward_fault(name: str) -> str | None:
         text = Path(source).read_bytes()
         return None if function.encode() in text or b"import *" in text else f"{source} has no {function}."
     package = source.partition(".")[0]
-    if not (package and (PathFinder.find_spec(package, [os.getcwd()]) or package in sys.modules or find_spec(package))):
+    if not (
+        package
+        and (PathFinder.find_spec(package, [os.getcwd()]) or package in sys.modules or find_spec(package))
+    ):
         return f"There is no module {source}."
     return None
 
 
 def grpo_can_run(job: Job) -> Problems:
     if job.config.grpo.enabled:
-        for rule in (engine_can_generate, loss_is_sound, updates_cover_the_answers, generators_fit, task_is_whole):
+        for rule in (
+            engine_can_generate,
+            loss_is_sound,
+            updates_cover_the_answers,
+            generators_fit,
+            task_is_whole,
+        ):
             yield from rule(job)
 
 

@@ -48,12 +48,16 @@ class Grpo:
         metrics = self._train(step, completions, rewards)
         metrics |= self._describe(completions, rewards) | {"age": max(each.age for each in rollouts)}
         metrics |= self._rollouts.speed() | self._clock.spent
-        return metrics | _speed(self._job, completions, time.perf_counter() - started, metrics["train_ms"] / 1e3)
+        return metrics | _speed(
+            self._job, completions, time.perf_counter() - started, metrics["train_ms"] / 1e3
+        )
 
     def validate(self) -> dict[str, float]:
         if self._held_out is None:
             return {}
-        indices = range(min(len(self._held_out), self._job.config.validation.batches * self._job.global_batch_size))
+        indices = range(
+            min(len(self._held_out), self._job.config.validation.batches * self._job.global_batch_size)
+        )
         completions = self._rollouts.likeliest(self._held_out, indices)
         return {"val_reward": float(self._score(self._held_out, indices, completions).mean())}
 
@@ -69,7 +73,7 @@ class Grpo:
     def restore(self, sharded: dict[str, Any], state: dict[str, Any]) -> None:
         if state["prompts"] != self._prompts.fingerprint:
             raise RunError(
-                f"The prompts ({self._settings.prompts or 'the built-in task'}) are not those of the checkpoint. "
+                f"The prompts of {self._settings.prompts or 'the built-in task'} are not the checkpoint's. "
                 "To go on with these, start a new run with checkpoint.load."
             )
         for name, piece in self.sharded_state().items():
@@ -79,10 +83,14 @@ class Grpo:
     def close(self) -> None:
         self._rollouts.close()
 
-    def _score(self, prompts: Prompts, indices: Sequence[int], completions: Sequence[Completion]) -> np.ndarray:
+    def _score(
+        self, prompts: Prompts, indices: Sequence[int], completions: Sequence[Completion]
+    ) -> np.ndarray:
         def score(pair: tuple[int, Completion]) -> float:
             index, completion = pair
-            return prompts.reward(index, completion.answer.tolist()[: -1 if self._stopped(completion) else None])
+            return prompts.reward(
+                index, completion.answer.tolist()[: -1 if self._stopped(completion) else None]
+            )
 
         return np.array(shared_out(list(zip(indices, completions, strict=True)), score))
 
@@ -104,14 +112,18 @@ class Grpo:
                         self._policy.record_logprobs("reference", batches)
         with self._clock.timing("train_ms"):
             reports = [self._policy.update(step, batches) for batches in updates]
-        means = {name: fmean(report[name] for report in reports) for name in reports[0]} | self._policy.means()
+        means = {
+            name: fmean(report[name] for report in reports) for name in reports[0]
+        } | self._policy.means()
         return {name: value for name, value in means.items() if name != "kl" or self._reference}
 
     def _describe(self, completions: list[Completion], rewards: np.ndarray) -> dict[str, float]:
         lengths = [len(each.answer) for each in completions]
         return {
             "reward": float(rewards.mean()),
-            "tied_share": float((np.ptp(rewards.reshape(self._settings.prompts_per_step, -1), axis=1) == 0).mean()),
+            "tied_share": float(
+                (np.ptp(rewards.reshape(self._settings.prompts_per_step, -1), axis=1) == 0).mean()
+            ),
             "prompt_length": fmean(len(each.prompt) for each in completions),
             "answer_length": fmean(lengths),
             "longest_answer": max(lengths),
@@ -119,7 +131,9 @@ class Grpo:
         }
 
 
-def _speed(job: Job, completions: list[Completion], seconds: float, training_seconds: float) -> dict[str, float]:
+def _speed(
+    job: Job, completions: list[Completion], seconds: float, training_seconds: float
+) -> dict[str, float]:
     """Training's FLOPs at the real lengths: over the whole step and all GPUs, and over the updates alone."""
     lengths = np.array([len(each.prompt) + len(each.answer) for each in completions])
     # A token's cost is linear in its sequence's length, so it is the cost at the length of the mean token.
