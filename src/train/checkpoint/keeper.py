@@ -122,12 +122,9 @@ class Keeper:
         self._last_save = time.monotonic()
         self._pending = {"step": step, "optimizer": self.state.describe_optimizer()}
         objects = [_own_object(rank_state.capture(self.state.chunks))]
+        task = self._task.state() if isinstance(self._task, Stateful) else {}  # It may be a collective.
         if dist.get_rank() == 0:
-            common = {
-                "iteration": step,
-                "task": self._task.state() if isinstance(self._task, Stateful) else {},
-            }
-            objects.append(ShardedObject("common_state", common, (1,), (0,)))
+            objects.append(ShardedObject("common_state", {"iteration": step, "task": task}, (1,), (0,)))
         extra = [shard for shard in nested_values(self._task_shards()) if is_main_replica(shard.replica_id)]
         self._writer.start(self._unfinished(step), [*self.state.snapshot(), *extra], objects)
 

@@ -14,6 +14,7 @@ from train.nodes import ranks_on_a_node, torchrun_world_size
 from train.run_folder import RunFolder
 from train.stopping import STOP_SIGNALS, STOPPED
 
+WORKER = "train.engine.worker"
 SUPERVISOR = "HYDRATRON_SUPERVISOR"  # Its process id, for a worker to see whether it is already an orphan.
 _FROZEN_POLLS = 200
 
@@ -80,10 +81,8 @@ class Workers:
 
 
 @contextmanager
-def workers(
-    job: Job, folder: RunFolder, ranks: range, address: str, port: int, module: str = "train.engine.worker"
-) -> Iterator[Workers]:
-    """Each runs `python -m MODULE FOLDER` with torchrun's variables. None outlives the context."""
+def workers(job: Job, folder: RunFolder, ranks: range, address: str, port: int) -> Iterator[Workers]:
+    """Each gets the variables that torchrun would set. None outlives the context."""
     on_node, started = ranks_on_a_node(job), Workers(folder)
     shared = {
         "WORLD_SIZE": job.all_gpus,
@@ -99,7 +98,7 @@ def workers(
             with open(folder.log(rank), "ab") as log:
                 # In its own session, Ctrl-C comes only by way of us, and its children can be found.
                 started.processes[rank] = subprocess.Popen(
-                    [sys.executable, "-m", module, str(folder.path)],
+                    [sys.executable, "-m", WORKER, str(folder.path)],
                     env=worker_environment(job) | {name: str(value) for name, value in own.items()},
                     stdin=subprocess.DEVNULL,
                     stdout=log,

@@ -1,0 +1,153 @@
+"""The batch script, and a real Slurm of two nodes on loopback."""
+
+import os
+import shlex
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from rich.console import Console
+
+import train
+from checkpoints import FIXTURE_RUN
+from launching import AWKWARD, ENDLESS, result_of, steps_of, until
+from train import launch
+from train.checkpoint import store
+from train.config.keys import override
+from train.run_folder import RunFolder
+
+LOCAL_SLURM = Path(__file__).parents[2] / "scripts" / "local-slurm.sh"
+DRY = ("launcher=slurm", "launcher.dry_run=true")
+
+
+def script_of(*overrides):
+    result = train.run(train.compose(*DRY, *overrides), quiet=True)
+    assert result.status == "written" and not (result.folder / "metrics.jsonl").exists()
+    return (result.folder / "job.sbatch").read_text()
+
+
+def options_of(script):
+    lines = [shlex.split(line)[1] for line in script.splitlines() if line.startswith("#SBATCH")]
+    return {name: value for name, _, value in (line.removeprefix("--").partition("=") for line in lines)}
+
+
+def test_a_large_job_is_written_on_a_machine_without_gpus():
+    site = ("launcher.account=1234", "launcher.partition=batch", "launcher.time=4:00:00")
+    container = ("launcher.image='nvcr.io#nvidia/nemo:26.04'", "launcher.mounts=[/data,/a:/b]")
+
+    script = script_of(
+        "model=llama3_8b", "hw=h100", "gpus=16", *site, *container, "launcher.directives={qos:high,mem:null}"
+    )
+
+    options = options_of(script)
+    expected = {"nodes": "2", "gpus-per-node": "8", "account": "1234", "time": "4:00:00", "qos": "high"}
+    assert options.items() >= expected.items() and "mem" not in options
+    srun = shlex.split(next(line for line in script.splitlines() if line.startswith("srun")))
+    assert "--container-image=nvcr.io#nvidia/nemo:26.04" in srun
+    assert any(
+        word.startswith("--container-mounts=") and word.endswith(",/data:/data,/a:/b") for word in srun
+    )
+
+
+@pytest.mark.parametrize(("limit", "seconds"), [("4:00:00", 300), ("8", 120), ("2:00", 30), ("1-12", 300)])
+def test_the_warning_comes_well_before_the_limit(limit, seconds):
+    assert options_of(script_of(*FIXTURE_RUN, f"launcher.time={limit}"))["signal"] == f"USR1@{seconds}"
+
+
+@pytest.mark.parametrize(
+    ("overrides", "cause"),
+    [
+        ([*DRY, override("launcher.account", "a\ntouch hacked")], "line break"),
+        ([*DRY, override("launcher.directives", ["--comment=a\ntouch hacked"])], "one line"),
+        ([*DRY, override("launcher.directives", ["-C h100"])], "long name"),
+        ([*DRY, "launcher.directives={ntasks:8}"], "one task on each node"),
+        ([*DRY, "launcher.time=4h"], "A time limit is"),
+        ([*DRY, "launcher.time=4", "launcher.save_minutes=5"], "as soon as it starts"),
+        ([*DRY, "hw=h100", "gpus=9"], "evenly"),
+        ([*DRY, "launcher.mounts=[/data]"], "need a launcher.image"),
+        (["launcher.account=team"], "launcher=slurm"),
+        (["launcher=slurm"], "no sbatch"),
+    ],
+)
+def test_what_cannot_work_is_refused(overrides, cause, monkeypatch, tmp_path):
+    monkeypatch.setenv("PATH", str(tmp_path))
+
+    with pytest.raises(train.ConfigError, match=cause):
+        launch.accepted(train.compose(*overrides), Console(quiet=True))
+
+
+def _why_no_slurm():
+    path = os.environ["PATH"] + ":/usr/sbin"
+    if absent := [
+        n for n in ("slurmctld", "slurmd", "sbatch", "munged", "ip") if not shutil.which(n, path=path)
+    ]:
+        return f"needs Debian's Slurm, munge and iproute2 packages: {', '.join(absent)} not found"
+    if subprocess.run(
+        ["unshare", "--net", "--pid", "--fork", "--mount-proc", "true"], capture_output=True
+    ).returncode:
+        return "needs the right to make namespaces, which keep Slurm on loopback"
+    return None
+
+
+def test_a_real_slurm_job_saves_requeues_and_resumes(tmp_path):
+    if reason := _why_no_slurm():
+        pytest.skip(reason)
+    environment = os.environ | {"NODES": "2", "PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
+
+    command = [LOCAL_SLURM, sys.executable, __file__]
+    ended = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=900)
+
+    logs = "\n".join(path.read_text() for path in tmp_path.glob("*/logs/slurm-*.log"))
+    assert ended.returncode == 0, ended.stdout + ended.stderr + logs
+
+
+def _slurm(*command):
+    return subprocess.run(command, capture_output=True, text=True, check=True).stdout
+
+
+def _worker_environments(path):
+    for process in Path("/proc").glob("[0-9]*"):
+        try:
+            if f"train.engine.worker\0{path}".encode() in (process / "cmdline").read_bytes():
+                yield dict(line.partition("=")[::2] for line in (process / "environ").read_text().split("\0"))
+        except OSError:
+            continue
+
+
+def _under_real_slurm():
+    path, name = Path("a run's $(touch hacked) %j").absolute(), 'it\'s "$(touch hacked)" \\ #1'
+    config = train.compose(
+        *ENDLESS, "gpus=2", "launcher=slurm", "launcher.directives={nodes:2}", "launcher.time=60",
+        "launcher.partition=main", override("name", name), override("env.NCCL_IB_HCA", AWKWARD),
+        override("hydra.run.dir", str(path)),
+    )  # fmt: skip
+    job = train.run(config).job_id
+    with pytest.raises(train.ConfigError, match="in use by"):
+        train.run(config, quiet=True)
+    until(lambda: steps_of(path) or not launch.is_queued(path))
+    assert _slurm("squeue", "-h", "-o", "%j", "-j", job) == name + "\n"
+    seen = sorted((env["SLURMD_NODENAME"], env["NCCL_IB_HCA"]) for env in _worker_environments(path))
+    assert seen == [("node1", AWKWARD), ("node2", AWKWARD)]
+
+    # The limit is now so near that Slurm sends its warning.
+    _slurm("scontrol", "update", f"JobId={job}", "TimeLimit=5")
+    until(lambda: "Restarts=1" in _slurm("scontrol", "show", "job", job))
+    saved = store.find(path).step
+    assert (result_of(path)["status"], steps_of(path)[-1]) == ("stopped", saved)
+
+    until(lambda: "PENDING" in _slurm("squeue", "-h", "-o", "%T", "-j", job))
+    _slurm("scontrol", "update", f"JobId={job}", "TimeLimit=60", "StartTime=now")
+    until(lambda: len(steps_of(path)) > saved)
+    _slurm("scancel", job)
+    result = launch.wait(path)
+
+    assert (result.status, result.job_id, result.step) == ("stopped", job, store.find(path).step)
+    assert steps_of(path) == list(range(1, result.step + 1))
+    assert f"Resuming after step {saved}" in (RunFolder(path).logs / f"slurm-{job}.log").read_text()
+    assert not list(_worker_environments(path)) and not Path("hacked").exists()
+
+
+if __name__ == "__main__":
+    _under_real_slurm()
