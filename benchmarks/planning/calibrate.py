@@ -22,8 +22,8 @@ from train.resolve import resolve
 OLDEST_FITTED = "26.04"
 # What such hardware usually reaches. The fit is drawn towards these, since there are few rows.
 PRIOR = Efficiency(
-    gemm=0.75, narrow=0.9, attention=0.5, memory=0.75, scan=0.4, nvlink=0.7, network=0.75, overlap=0.75,
-    launch_us=20,
+    gemm=0.75, narrow=0.9, blocks=0.9, attention=0.5, memory=0.75, scan=0.4, nvlink=0.7, network=0.75,
+    overlap=0.75, launch_us=20,
 )  # fmt: skip
 OF_EACH_GPU = ("gemm", "memory", "launch_us")
 # Standard deviations of logarithms, or of logits for the shares, which must stay below one.
@@ -123,7 +123,7 @@ def main() -> None:
     print("model left out:", _summary(list(left_out.values())))
     print("older, never fitted:", _summary([errors[row] for row in rows if row not in fitted]))
     for hw in ("all", *sorted({row.hw for row in fitted})):
-        values = vars(efficiency(whole, hw))
+        values = vars(efficiency(whole, "" if hw == "all" else hw))
         print(
             f"{hw}: {{{', '.join(f'{n}: {values[n]:.3g}' for n in (NAMES if hw == 'all' else OF_EACH_GPU))}}}"
         )

@@ -47,3 +47,11 @@ test:
   - model=qwen3_32b model.num_layers=4 model.vocab_size=32000 gpus=64 global_batch_size=128 micro_batch_size=2 parallel.tp=2 parallel.gtp=4 kernels=stock
   - model=qwen3_30b_a3b model.num_layers=6 gpus=64 global_batch_size=128 parallel=fsdp parallel.ep=8 kernels=stock
   - model=deepseek_v3 model.num_layers=3 model.first_dense_layers=1 model.vocab_size=32000 gpus=4096 global_batch_size=2048 parallel.tp=2 parallel.pp=2 parallel.ep=128 rehearse.stage=1 precision=fp8_cs
+
+# NVIDIA's H100 recipes, whole. They are timed, so run them with one process.
+recipes:
+  - model=llama3_70b hw=h100 precision=fp8_cs benchmark=true data=mock rehearse.micro_batches=16
+  - model=qwen3_30b_a3b hw=h100 precision=fp8_cs benchmark=true data=mock dispatch=alltoall kernels=fused
+  - model=qwen3_30b_a3b hw=h100 precision=fp8_cs benchmark=true data=mock dispatch=alltoall kernels=stock
+  - model=deepseek_v3 hw=h100 precision=fp8_cs benchmark=true data=mock rehearse.micro_batches=16
+  - model=qwen3_235b_a22b hw=h100 precision=fp8_cs benchmark=true data=mock rehearse.micro_batches=16

@@ -1,5 +1,6 @@
 """The fullest rank must fit its GPU. The fixes are found by resolving and estimating other layouts."""
 
+import math
 import shlex
 from collections.abc import Iterator
 from itertools import islice
@@ -9,9 +10,10 @@ from train.checks.problem import Problem, error, warning
 from train.config import keys
 from train.config.origins import Tier
 from train.config.schema import Config
-from train.estimate.memory import Memory, could_fit
+from train.estimate.memory import Memory, could_fit, estimate_memory
 from train.job import Job
 from train.resolve import resolve
+from train.resolve.draft import Draft
 from train.tune.search import SAFE_SHARE, Search, Trial, usable
 from train.tune.space import Space
 from train.tune.variation import varied
@@ -93,6 +95,18 @@ def _refusal(config: Config, job: Job, summary: str) -> Problem:
     return error(["memory"], "\n".join([*lines, overrule]), fix)
 
 
+def _is_no_fuller_than_its_recipe(config: Config, memory: Memory) -> bool:
+    if not config.context.tuned_recipe or config.proxy.kind != "none":
+        return False
+    draft = Draft(config)
+    below = {
+        key: [s for s in each.history() if s.tier <= Tier.RECIPE] for key, each in draft.settings.items()
+    }
+    draft.settings = {key: settings[0] for key, settings in below.items() if settings}
+    tuned = estimate_memory(resolve(draft.job().config))
+    return memory.fits(1.001 * tuned.fullest.needed_gib / (tuned.capacity_gib or math.inf))
+
+
 def memory_fits(config: Config, job: Job, memory: Memory) -> Iterator[Problem]:
     """`job` is the resolved `config`."""
     if memory.fits(SAFE_SHARE):
@@ -102,6 +116,9 @@ def memory_fits(config: Config, job: Job, memory: Memory) -> Iterator[Problem]:
         yield warning(
             ["memory"], f"{summary} That is within the estimate's error: action=rehearse measures it."
         )
+    elif _is_no_fuller_than_its_recipe(config, memory):
+        advice = "The recipe is published for this GPU, so it is not refused. Try action=rehearse first."
+        yield warning(["memory"], f"{summary} {advice}")
     elif not job.config.plan.check_memory:
         yield warning(["memory"], f"{summary} It is started only because of {OVERRULE}.")
     else:

@@ -43,7 +43,9 @@ def _linear(s: Share, rates: Rates, matrix: Matrix, *recomputed_by: str) -> _Op:
     m, size, narrow = s.m, s.value_bytes, s.input_bytes(matrix.quantized)
     ceiling = peak(s.job) if matrix.quantized or size == 4 else None
     rows = matrix.tokens + matrix.routed * matrix.copies * EXPERT_TILE / 2  # Each expert's last tile.
-    math = rates.multiply(6 * rows * matrix.outputs * matrix.inputs, ceiling.dtype if ceiling else "bf16")
+    block_scaled = matrix.quantized and s.job.precision not in ("fp8_cs", "fp8_ds")
+    flops = 6 * rows * matrix.outputs * matrix.inputs
+    math = rates.multiply(flops, ceiling.dtype if ceiling else "bf16", block_scaled)
     values = matrix.tokens * (matrix.inputs + matrix.outputs)
     accumulating = 2 * gradient_bytes(s) + 2 * size * (not m.gradient_accumulation_fusion)
     moved = values * (2 * narrow + size) + matrix.size * (2 * narrow + accumulating)

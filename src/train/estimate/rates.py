@@ -17,6 +17,7 @@ class Efficiency:
 
     gemm: float
     narrow: float
+    blocks: float
     attention: float
     memory: float
     scan: float
@@ -55,11 +56,12 @@ class Rates:
     hw: Hardware
     efficiency: Efficiency
 
-    def multiply(self, flops: float, dtype: str) -> float:
+    def multiply(self, flops: float, dtype: str, block_scaled: bool) -> float:
         base = self.hw.peak_tflops["bf16"]
         gain = (self.hw.peak_tflops.get(dtype) or base) / base
         # Narrow formats reach less of their peak, since the GPU's power is the same.
         gain = gain**self.efficiency.narrow if gain > 1 else gain
+        gain *= self.efficiency.blocks if block_scaled else 1
         return flops / (base * gain * 1e12 * self.efficiency.gemm)
 
     def attend(self, flops: float, dtype: str) -> float:
