@@ -13,7 +13,7 @@ from train.config.machine import has_transformer_engine
 from train.launch.result import conclude
 from train.run_folder import RunFolder, write_json
 
-# Transformer Engine reads its variables and touches CUDA when it is imported, so beside it ranks start afresh.
+# Transformer Engine reads its variables and touches CUDA on import, so beside it ranks start afresh.
 multiprocessing.set_forkserver_preload(["preload"])
 _FORKS = multiprocessing.get_context("spawn" if has_transformer_engine() else "forkserver")
 

@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import Any
 
 from train.config import keys
-from train.config.megatron_fields import FIELDS, Fields
+from train.config.megatron_fields import FIELDS, Fields, FinalFields
 from train.config.origins import Setting, Tier
 from train.config.schema import Config
 from train.layers import Layer, Stage, decoder_layers, pipeline_stages, prediction_layers
@@ -45,7 +45,7 @@ class Job:
 
     @cached_property
     def megatron(self) -> Fields:
-        return Fields(self._field)
+        return FinalFields(self._field)
 
     def _field(self, name: str) -> Any:
         return self.stated_fields.get(name, FIELDS[name].default)

@@ -23,7 +23,7 @@ KNOBS = {
         f"{LOW_PRECISION_MOMENTS} {OFFLOAD} ++megatron.min_offloaded_tensor_size=1024",
     ],
     "deepseek_v3": ["graphs=te", "graphs=local", f"precision=fp8_sc {RECOMPUTE}"],
-    "nemotron_3_super": ["graphs=te"],
+    "nemotron_3_super": ["graphs=te", "graphs=local"],
 }
 
 

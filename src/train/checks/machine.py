@@ -1,7 +1,12 @@
 """The job must be able to start on this machine."""
 
+import re
 from collections.abc import Iterator
+from contextlib import suppress
+from importlib.metadata import PackageNotFoundError, version
+from importlib.util import find_spec
 
+from train.checks.libraries import needed_libraries
 from train.checks.problem import Problem, error
 from train.job import Job
 from train.nodes import ranks_on_a_node
@@ -16,4 +21,28 @@ def hardware_is_here(job: Job) -> Iterator[Problem]:
         yield error(["hw.name", "gpus"], message, ["proxy=tiny"])
 
 
-RULES = (hardware_is_here,)
+def libraries_are_here(job: Job) -> Iterator[Problem]:
+    """Finding a package is quick. Whether its build has what the job needs, each worker sees as it starts."""
+    here = job.config.context.machine
+    if here and (here.gpus or not job.on_gpu):
+        for library in needed_libraries(job):
+            package = library.module.partition(".")[0]
+            if not (here.has_transformer_engine if package == "transformer_engine" else find_spec(package)):
+                yield library.missing()
+
+
+def versions_are_supported(job: Job) -> Iterator[Problem]:
+    """The rules describe these releases. Older ones have known faults, such as NaN from MXFP8 weights."""
+    wanted = {"megatron-core": ((0, 21), (0, 22))}
+    if job.megatron.transformer_impl != "local":
+        wanted["transformer-engine"] = ((2, 21), (3, 0))
+    for name, (oldest, beyond) in wanted.items() if job.config.context.machine else ():
+        with suppress(PackageNotFoundError):
+            if not oldest <= tuple(map(int, re.findall(r"\d+", version(name))[:2])) < beyond:
+                span = ",".join(
+                    f"{sign}{major}.{minor}" for sign, (major, minor) in ((">=", oldest), ("<", beyond))
+                )
+                yield error([name], f"{name} {version(name)} is installed. Run: pip install '{name}{span}'")
+
+
+RULES = (hardware_is_here, libraries_are_here, versions_are_supported)

@@ -1,6 +1,7 @@
 """Merge files, the recipe and overrides by precedence into a `Config`."""
 
 import os
+import re
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -16,6 +17,7 @@ from train.config.overrides import Overrides, search_folders, sort_overrides
 from train.config.schema import Config, Context, Hardware, Machine
 from train.config.sources import Layer, Sources
 from train.errors import ConfigError
+from train.grpo.settings import asks_for_grpo
 from train.nodes import torchrun_world_size
 from train.pretrained.architecture import model_keys
 
@@ -123,7 +125,8 @@ def _recipe(settings: Settings, sources: Sources) -> recipes.Recipe | None:
     def value(key: str) -> Any:
         return keys.checked(key, settings[key].value, f"from {settings[key].source}")
 
-    if value("recipe") == "none":
+    # The recipes are tuned for pretraining.
+    if value("recipe") == "none" or (value("recipe") == "auto" and asks_for_grpo(settings)):
         return None
     request = recipes.Request(
         model=value("model.name"),
@@ -132,14 +135,24 @@ def _recipe(settings: Settings, sources: Sources) -> recipes.Recipe | None:
         variant=value("recipe"),
         gpus=value("gpus"),
         benchmark=value("benchmark"),
+        proxy=value("proxy.kind"),
     )
     return recipes.select(request, sources)
+
+
+def _mentioned(values: dict[str, Any], wanted: Iterable[str]) -> dict[str, Any]:
+    """The values that an interpolation can reach. OmegaConf is slow to wrap them all."""
+    texts = [str(value) for value in values.values() if "${" in str(value)]
+    words = {*re.findall(r"\w+", " ".join([*texts, *wanted]))}
+    if any(re.search(r"\$\{[^}]*\$\{|\$\{\.", text) for text in texts):  # A computed or a relative key.
+        return values
+    return {key: value for key, value in values.items() if key.partition(".")[0] in words}
 
 
 def interpolate(values: dict[str, Any], wanted: Iterable[str]) -> dict[str, Any]:
     setup_globals()  # Registers Hydra's resolvers, such as ${now:...}.
     try:
-        tree = OmegaConf.create(keys.nest(values))
+        tree = OmegaConf.create(keys.nest(_mentioned(values, wanted)))
         found = {key: OmegaConf.select(tree, key) for key in wanted}
         return {k: OmegaConf.to_object(v) if OmegaConf.is_config(v) else v for k, v in found.items()}
     except OmegaConfBaseException as error:

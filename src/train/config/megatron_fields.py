@@ -35,3 +35,11 @@ class Fields:
         if name not in FIELDS:
             raise AttributeError(f"Megatron has no config field {name!r}")
         return self._look_up(name)
+
+
+class FinalFields(Fields):
+    """For values that no longer change. Checks and estimates read each many times, so it is kept."""
+
+    def __getattr__(self, name: str) -> Any:
+        value = self.__dict__[name] = super().__getattr__(name)
+        return value

@@ -8,7 +8,7 @@ import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import yaml
 from hydra._internal.config_loader_impl import ConfigLoaderImpl
@@ -21,6 +21,7 @@ from hydra.core.object_type import ObjectType
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override
 from hydra.errors import HydraException
+from hydra.plugins.config_source import ConfigResult
 from hydra.types import RunMode
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
@@ -74,10 +75,27 @@ def _top_level_groups(tree: Any, group: str | None = None) -> Iterator[tuple[str
         yield from _top_level_groups(child, group)
 
 
+class _Repository(CachingConfigRepository):
+    """Parsing is most of the time that composing takes, so a sweep's jobs share each file until it changes."""
+
+    _parsed: ClassVar[dict[Any, ConfigResult | None]] = {}
+
+    def __init__(self, loader: ConfigLoaderImpl, folders: Sequence[Path]) -> None:
+        super().__init__(loader.repository)
+        self._folders = folders
+
+    def load_config(self, config_path: str) -> ConfigResult | None:
+        files = (folder / f"{config_path.removesuffix('.yaml')}.yaml" for folder in self._folders)
+        key = (config_path, *((file, file.read_bytes()) for file in files if file.is_file()))
+        if self._parsed.get(key) is None:
+            self._parsed[key] = super().load_config(config_path)
+        return self._parsed[key]
+
+
 class Sources:
     def __init__(self, user_folders: Sequence[Path]) -> None:
         self._loader = ConfigLoaderImpl(search_path(user_folders))
-        self._repository = CachingConfigRepository(self._loader.repository)
+        self._repository = _Repository(self._loader, [*user_folders, SHIPPED])
 
     def is_group(self, name: str) -> bool:
         return self._repository.group_exists(name)

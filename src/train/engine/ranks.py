@@ -13,6 +13,7 @@ from megatron.core import parallel_state, tensor_parallel
 from megatron.core.config import set_experimental_flag
 from megatron.core.num_microbatches_calculator import init_num_microbatches_calculator
 
+from train.checks.startup import probe_node
 from train.errors import RunError
 from train.job import Job
 
@@ -107,6 +108,7 @@ def _allocate_user_buffers(job: Job) -> None:
 @contextmanager
 def joined(job: Job) -> Iterator[None]:
     """A process group that the caller has already made, such as a fake one, is used as it is."""
+    probe_node(job)
     prepare_device(job)
     set_experimental_flag(job.config.engine.experimental)
     if not dist.is_initialized():

@@ -32,7 +32,7 @@ _OLDEST_GPU = {"tensorwise": 8.9, "delayed": 8.9, "blockwise": 9.0, "mxfp8": 10.
 def adapt(draft: Draft, complete: Callable[[Draft], Job]) -> None:
     """`complete` resolves a candidate, so that its memory can be judged."""
     kind = draft["proxy.kind"]
-    if kind == "none":
+    if kind == "none" or (draft.context.tuned_recipe or "").endswith("/node"):  # That recipe is the proxy.
         return
     if kind == "node":
         _one_node(draft)

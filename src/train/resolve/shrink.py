@@ -51,7 +51,8 @@ def _set_experts(draft: Draft, experts: int) -> None:
         draft.adapt("model.moe_router_num_groups", fewer, "groups of four experts or more")
         fewer = draft["model.moe_router_num_groups"]
         needed = -(-draft.megatron.moe_router_topk * fewer // draft["model.num_moe_experts"])
-        chosen = min(max(chosen * fewer // groups, needed), fewer)
+        # DeepSeek ranks a group by its best two experts, and Megatron by top-k over the chosen groups.
+        chosen = min(max(min(chosen * fewer // groups, draft.megatron.moe_router_topk // 2), needed), fewer)
         draft.adapt("model.moe_router_group_topk", chosen, "the same share of the groups")
 
 
