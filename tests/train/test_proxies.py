@@ -59,7 +59,7 @@ def test_without_a_proxy_nothing_is_substituted(no_gpu):
         train.run(train.compose(*HEADLINE))
 
 
-@pytest.mark.parametrize("model", [model for model in MODELS if model != "llama31_405b"])
+@pytest.mark.parametrize("model", MODELS)
 def test_gpu_keeps_the_widths_and_fits(model, one_h100):
     full, cut = train.compose(f"model={model}").model, accepted_job(f"model={model}", "proxy=gpu")
 

@@ -76,7 +76,7 @@ def _top_level_groups(tree: Any, group: str | None = None) -> Iterator[tuple[str
 
 
 class _Repository(CachingConfigRepository):
-    """Parsing is most of the time that composing takes, so a sweep's jobs share each file until it changes."""
+    """Parsing is most of composing, so a sweep's jobs share each file until it changes."""
 
     _parsed: ClassVar[dict[Any, ConfigResult | None]] = {}
 

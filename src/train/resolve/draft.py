@@ -6,7 +6,7 @@ from typing import Any
 
 from train.config import keys
 from train.config.megatron_fields import FIELDS, Fields
-from train.config.origins import Setting, Settings, Tier, put
+from train.config.origins import Settings, Tier, put
 from train.config.schema import Config, Machine
 from train.job import Change, Job
 
@@ -82,18 +82,15 @@ class Draft:
         key = keys.canonical(key)
         if not Tier.RECIPE <= self.tier(key) <= up_to:
             return
-        old = self[key]
-        below: Setting | None = next(
-            (s for s in self.settings.pop(key).history() if s.tier < Tier.RECIPE), None
-        )
-        if below:
+        old = self.changes[key].old if key in self.changes else self[key]
+        self.changes[key] = Change(key, old, None, reason)
+        weaker = (setting for setting in self.settings.pop(key).history() if setting.tier < Tier.RECIPE)
+        if below := next(weaker, None):
             self.settings[key] = below
-        if self[key] != old:
-            self.changes[key] = Change(
-                key, self.changes[key].old if key in self.changes else old, None, reason
-            )
 
     def _record(self, key: str, value: Any, reason: str) -> None:
+        if self[key] == value:
+            return
         old = self.changes.pop(key).old if key in self.changes else self[key]
         if old != value:
             self.changes[key] = Change(key, old, value, reason)

@@ -1,6 +1,7 @@
 """Make a model smaller while it keeps every kind of layer that it has."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Iterator
 from itertools import cycle, islice
 
 from train.config import keys
@@ -9,6 +10,7 @@ from train.data import BYTE_VOCAB_SIZE
 from train.resolve.draft import Draft
 
 _SMALLER = "a smaller model"
+_SMALLEST_VOCABULARY, _SHORTEST_SEQUENCE = 4096, 1024
 
 
 def _depth(draft: Draft) -> int:
@@ -56,6 +58,21 @@ def _set_experts(draft: Draft, experts: int) -> None:
         draft.adapt("model.moe_router_group_topk", chosen, "the same share of the groups")
 
 
+def _reads_bytes(draft: Draft) -> bool:
+    return draft["data.tokenizer"] == "bytes" or not (draft["data.paths"] or draft["data.tokenizer"])
+
+
+def _fit_batch_to_ranks(draft: Draft) -> None:
+    shares = max(draft["gpus"] // (draft["parallel.tp"] * draft["parallel.cp"]), 1)
+    if not draft["parallel.vpp"]:  # Only virtual stages take micro-batches in groups.
+        shares = max(shares // draft["parallel.pp"], 1)
+    draft.adapt(
+        "global_batch_size", math.ceil(draft["global_batch_size"] / shares) * shares, "fills every rank"
+    )
+    if draft["global_batch_size"] % (shares * (draft["micro_batch_size"] or 1)):
+        draft.adapt("micro_batch_size", None, "derived again for these ranks")
+
+
 def apply_sizes(draft: Draft) -> None:
     """Apply `proxy.sizes` to the parts that the model has."""
     source, tiny = "from proxy.sizes", draft["proxy.kind"] == "tiny"
@@ -66,8 +83,7 @@ def apply_sizes(draft: Draft) -> None:
     for key, value in sizes.items():
         if draft[key] is not None or not key.startswith("model."):
             draft.adapt(key, value, _SMALLER)
-    if draft["global_batch_size"] % ((draft["micro_batch_size"] or 1) * draft["gpus"]):
-        draft.adapt("micro_batch_size", None, "derived again for these ranks")
+    _fit_batch_to_ranks(draft)
     if depth:
         _set_depth(draft, max(depth if tiny else min(depth, _depth(draft)), _least_depth(draft)))
     if experts and draft["model.num_moe_experts"]:
@@ -76,19 +92,40 @@ def apply_sizes(draft: Draft) -> None:
         heads = draft["model.num_attention_heads"]
         shared = grouped_queries and heads % 2 == 0
         draft.adapt("model.num_query_groups", heads // 2 if shared else heads, _SMALLER)
-    reads_bytes = draft["data.tokenizer"] == "bytes" or not (draft["data.paths"] or draft["data.tokenizer"])
-    if tiny and reads_bytes:
+    if tiny and _reads_bytes(draft):
         draft.adapt("model.vocab_size", BYTE_VOCAB_SIZE, "the data is bytes")
 
 
-def until(draft: Draft, fits: Callable[[Draft], bool]) -> None:
-    """Cut the depth, and on one GPU then the experts, until the job fits or nothing is left to cut."""
+def _cuts(draft: Draft) -> Iterator[None]:
+    """Make one more cut after each yield, the least harmful first."""
     for depth in range(_depth(draft) - 1, _least_depth(draft) - 1, -1):
-        if fits(draft):
-            return
+        yield
         _set_depth(draft, depth)
-    while draft["proxy.kind"] == "gpu" and (experts := draft["model.num_moe_experts"]) and not fits(draft):
-        if experts // 2 >= draft.megatron.moe_router_topk:
-            _set_experts(draft, experts // 2)
-        if draft["model.num_moe_experts"] == experts:
+    if draft["proxy.kind"] != "gpu":
+        return
+    chosen = draft.megatron.moe_router_topk
+    for experts in _halves(draft["model.num_moe_experts"], least=2 * chosen):
+        yield
+        _set_experts(draft, experts)
+    any_vocabulary = _reads_bytes(draft) or draft["data.mock"]
+    for size in _halves(draft["model.vocab_size"], least=_SMALLEST_VOCABULARY) if any_vocabulary else ():
+        yield
+        draft.adapt("model.vocab_size", size, "the data needs no more")
+    for experts in _halves(draft["model.num_moe_experts"], least=chosen):
+        yield
+        _set_experts(draft, experts)
+    for length in _halves(draft["seq_length"], least=_SHORTEST_SEQUENCE):
+        yield
+        draft.adapt("seq_length", length, "fewer activations")
+
+
+def _halves(size: int | None, least: int) -> Iterator[int]:
+    while size and (size := size // 2) >= least:
+        yield size
+
+
+def until(draft: Draft, fits: Callable[[Draft], bool]) -> None:
+    """Cut until the job fits, or nothing is left to cut."""
+    for _ in _cuts(draft):
+        if fits(draft):
             return
