@@ -48,6 +48,8 @@ class Batches:
                 self._dataset,
                 batch_sampler=self._samples_from(index),
                 num_workers=self._workers,
+                # Any other start would import Megatron again, and copy the sample indices.
+                multiprocessing_context="fork" if self._workers else None,
                 worker_init_fn=_heed_only_the_rank,
                 pin_memory=self._job.on_gpu,
                 generator=torch.Generator(),  # Keeps the loader from drawing on the model's random stream.
