@@ -42,6 +42,7 @@ presets:
     megatron.adam_beta2: 0.999
     megatron.calculate_per_token_loss: true
     model.mtp_num_layers: null
+    engine.timeout_minutes: 60 # ranks may wait for a whole rollout
   experts:
     model.moe_router_load_balancing_type: none
     model.moe_aux_loss_coeff: 0.0
@@ -49,6 +50,7 @@ presets:
     model.moe_router_dtype: fp32
   builtin_task:
     optim.lr: 1.0e-3
+    steps: 100
     seq_length: 8
     micro_batch_size: null
     grpo.loss.kl_weight: 0.1

@@ -38,11 +38,10 @@ class Bridge:
         self._host: Any = dist.ProcessGroupGloo(
             dist.PrefixStore("host", store), self.rank, self.size, timeout
         )
-        self._device = self._host
+        self._device: Any = self._host
         if job.on_gpu:
-            self._device = dist.ProcessGroupNCCL(
-                dist.PrefixStore("device", store), self.rank, self.size, timeout
-            )
+            nccl: Any = dist.ProcessGroupNCCL  # Its stub lacks the form that takes a timeout.
+            self._device = nccl(dist.PrefixStore("device", store), self.rank, self.size, timeout)
 
     def tell(self, message: Any) -> None:
         """Send the first rank's message to all ranks of the other side, which call `hear`."""

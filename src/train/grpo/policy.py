@@ -39,7 +39,7 @@ def _micro_batch(rows: Sequence[tuple[Completion, float, float]], length: int, d
     for row, (completion, advantage, weight) in enumerate(rows):
         end = len(completion.prompt) + len(completion.answer)
         tokens[row, :end] = completion.tokens
-        figures[:3, row, len(completion.prompt) - 1 : end - 1] = [[1], [advantage], [weight]]
+        figures[:3, row, len(completion.prompt) - 1 : end - 1] = np.array([[1], [advantage], [weight]])
         figures[3, row, len(completion.prompt) - 1 : end - 1] = completion.logprobs
     columns = {
         "tokens": tokens[:, :-1],

@@ -76,7 +76,8 @@ class PromptFile:
         self._places = np.array([(number, offset) for number, offset, _ in lines_of(path)])
         with open(path, "rb") as file:
             self.fingerprint = hashlib.file_digest(file, "sha256").hexdigest()
-        self.end, self.vocab_size = self._tokenizer.end, job.config.model.vocab_size
+        self.end = None if job.config.grpo.generation.stop_tokens is not None else self._tokenizer.end
+        self.vocab_size = job.config.model.vocab_size
         if job.config.data.tokenizer == BYTES:
             self.vocab_size = self._tokenizer.vocab_size
         shared_out(range(len(self)), self._check)

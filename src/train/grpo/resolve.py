@@ -1,11 +1,13 @@
 """Derive what a GRPO run needs: first what the shared steps read, and last what follows from them."""
 
 from pathlib import Path
+from typing import Any
 
 from train.config import keys
 from train.config.origins import Tier
 from train.errors import ConfigError
 from train.grpo import layout
+from train.grpo.settings import asks_for_grpo
 from train.job import Job
 from train.resolve.draft import Draft
 from train.resolve.kernels import moe_stays_on_device
@@ -15,10 +17,7 @@ _SMALLER = "a smaller job"
 
 
 def derive_grpo(draft: Draft) -> None:
-    actions = [setting.value for setting in draft.settings["action"].history()]
-    stated = any(draft.is_stated(key) for key in draft.settings if key.startswith("grpo."))
-    planned = draft["action"] == "plan" and "grpo" in actions
-    draft.fill("grpo.enabled", draft["action"] == "grpo" or planned or stated, "the action and the grpo keys")
+    draft.fill("grpo.enabled", asks_for_grpo(draft.settings), "the action and the grpo keys")
     if not draft["grpo.enabled"]:
         return
     for key in list(draft.settings):
@@ -38,7 +37,7 @@ def _apply_presets(draft: Draft) -> None:
         "experts": draft["model.num_moe_experts"],
         "builtin_task": not draft["grpo.prompts"],
     }
-    source, values = "from grpo.presets", {}
+    source, values = "from grpo.presets", dict[str, Any]()
     for name, preset in draft["grpo.presets"].items():
         if name not in applies:
             raise ConfigError(f"There is no key grpo.presets.{name}. The presets are {', '.join(applies)}.")
@@ -121,6 +120,17 @@ def derive_generation(draft: Draft) -> None:
         draft.derive("moe_router_fusion", False, "it has no FP64 kernel")
     draft.fill("grpo.generation.graphs", not graph_obstacle(draft.job()), "where the model allows it")
     draft.fill("grpo.generation.batch_size", _batch_size(draft.job()), "a copy's share, as far as it fits")
+    draft.notes.append(_summary(draft.job()))
+
+
+def _summary(job: Job) -> str:
+    grpo, wanted = job.config.grpo, job.config.grpo.generation
+    own = f"ranks of their own (TP {wanted.tp}, PP {wanted.pp}, EP {wanted.ep})"
+    return (
+        f"A GRPO step has {grpo.prompts_per_step} prompts x {grpo.answers_per_prompt} answers, and "
+        f"{grpo.updates_per_step} update(s). Answers come from {own if wanted.gpus else 'the trainers'}, "
+        f"{wanted.batch_size} at once on each copy of the model, up to {wanted.max_age} step(s) old."
+    )
 
 
 def graph_obstacle(job: Job) -> str | None:

@@ -71,14 +71,15 @@ class Grpo:
         return {"version": _STATE_VERSION, "prompts": prompts, "rollouts": self._rollouts.state()}
 
     def restore(self, sharded: dict[str, Any], state: dict[str, Any]) -> None:
-        if state["prompts"] != self._prompts.fingerprint:
+        same_prompts = state["prompts"] == self._prompts.fingerprint
+        if not (same_prompts or self._job.config.checkpoint.allow_changes):
             raise RunError(
                 f"The prompts of {self._settings.prompts or 'the built-in task'} are not the checkpoint's. "
-                "To go on with these, start a new run with checkpoint.load."
+                "To go on with them, add checkpoint.allow_changes=true."
             )
         for name, piece in self.sharded_state().items():
             piece.data.copy_(sharded[name])
-        self._rollouts.restore(state["rollouts"])
+        self._rollouts.restore(state["rollouts"] if same_prompts else [])
 
     def close(self) -> None:
         self._rollouts.close()

@@ -2,10 +2,13 @@
 
 import functools
 import importlib
+import importlib.util
 import json
-import runpy
+import os
+import sys
 import traceback
 from collections.abc import Callable, Iterator
+from types import ModuleType
 from typing import Any
 
 from train.errors import RunError
@@ -38,11 +41,24 @@ def parse_record(line: bytes) -> dict[str, Any]:
     return dict(record)
 
 
+def _import(source: str) -> ModuleType:
+    """A file can import its neighbours, and a module can lie in the working directory."""
+    is_file = source.endswith(".py")
+    sys.path.append(os.path.dirname(source) if is_file else os.getcwd())
+    if not is_file:
+        return importlib.import_module(source)
+    spec = importlib.util.spec_from_file_location("grpo_reward", source)
+    assert spec and spec.loader
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
 @functools.cache
 def load_reward(name: str) -> Reward:
     source, _, function = name.rpartition(":")
     try:
-        members = runpy.run_path(source) if source.endswith(".py") else vars(importlib.import_module(source))
+        members = vars(_import(source))
     except (Exception, SystemExit) as error:
         traceback.print_exc()
         raise RunError(f"grpo.reward={name}: importing {source} raised {error!r}.") from None

@@ -14,5 +14,3 @@ grpo:
 optim:
   lr: 5.0e-7
   warmup_steps: 2
-engine:
-  timeout_minutes: 60 # a side may wait for a whole rollout

@@ -54,7 +54,7 @@ class Decoder:
     def feed(self, tokens: Tensor, slots: Tensor, positions: Tensor, run: int) -> Tensor | None:
         """Cache tokens that come in runs of one sequence. The last stage gets their hidden states."""
         self._slots, self._positions, self._run = slots, positions, run
-        self._angles = None if self._angle_table is None else self._angle_table[positions]
+        self._angles: Any = None if self._angle_table is None else self._angle_table[positions]
         for chunk in self._chunks:
             if chunk.pre_process:
                 hidden = chunk.embedding(tokens[None], positions[None])

@@ -5,6 +5,8 @@ channels from `value_start`: after the key for ordinary heads, and the key's own
 Queries are [tokens, heads, key channels], in runs of `run` consecutive tokens of one sequence.
 """
 
+# mypy: allow-untyped-defs, allow-incomplete-defs
+
 import torch
 import torch.nn.functional as F
 import triton
