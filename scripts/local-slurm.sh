@@ -21,7 +21,7 @@ nodes=$(seq "${NODES:-1}")
 # Each node has a name and a loopback address of its own. The mount is seen by nobody outside.
 echo "127.0.0.1 localhost $(hostname)" >"$home/hosts"
 for n in $nodes; do
-    echo "127.0.1.$n node$n" >>"$home/hosts"
+    echo "127.0.0.$n node$n" >>"$home/hosts"
 done
 mount --bind "$home/hosts" /etc/hosts
 

@@ -1,6 +1,7 @@
 """What the tests of checkpoints share."""
 
 import shutil
+import warnings
 from pathlib import Path
 
 from ranks import train_in_forks
@@ -35,7 +36,8 @@ def tensors(checkpoint):
 
     stored = dcp.FileSystemReader(checkpoint).read_metadata().state_dict_metadata.items()
     found = {key: torch.empty(e.size, dtype=e.properties.dtype) for key, e in stored if hasattr(e, "size")}
-    dcp.load(found, checkpoint_id=checkpoint, no_dist=True)
+    with warnings.catch_warnings(action="ignore"):  # That there is no process group.
+        dcp.load(found, checkpoint_id=checkpoint, no_dist=True)
     return found
 
 

@@ -1,6 +1,7 @@
 """The `launcher` keys, in the forms that Slurm takes."""
 
 import re
+from pathlib import Path
 from typing import Any
 
 from train.launcher_settings import Launcher
@@ -22,6 +23,11 @@ def directives(launcher: Launcher) -> dict[str, Any]:
 def mounts(launcher: Launcher) -> list[str]:
     given = launcher.mounts.split(",") if isinstance(launcher.mounts, str) else launcher.mounts
     return [mount if ":" in mount else f"{mount}:{mount}" for mount in given if mount]
+
+
+def mountable(path: Path) -> Path:
+    """The folder, or the nearest one around it without the commas and colons that separate mounts."""
+    return next(each for each in (path, *path.parents) if not re.search("[,:]", str(each)))
 
 
 def limit_minutes(launcher: Launcher) -> float | None:

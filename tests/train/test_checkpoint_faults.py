@@ -114,6 +114,12 @@ def test_a_truncated_checkpoint_is_named_and_set_aside(run):
     assert json.loads((store.find(run).path / "checkpoint.json").read_text())["step"] == 4
 
 
+def test_slow_steps_are_saved_by_the_clock_and_the_newest_are_kept(run):
+    train_in_forks(run, *FIXTURE_RUN, "checkpoint.every=1000", "checkpoint.every_minutes=1e-9")
+
+    assert sorted(os.listdir(run / "checkpoints")) == ["step-00000003", "step-00000004"]
+
+
 def test_starting_over_is_never_silent(run):
     shutil.rmtree(run / "checkpoints")
 

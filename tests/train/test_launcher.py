@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import signal
 import time
 
@@ -60,6 +61,13 @@ def test_a_lost_rank_ends_the_job_with_its_error(fault, first_line, run_stub, tm
 
 def test_a_failed_run_is_started_again_if_asked(run_stub):
     assert run_stub("++env.STUB='raises once'", "launcher.restarts=1").status == "done"
+
+
+def test_a_finished_run_starts_no_worker(run_stub, tmp_path):
+    shutil.copytree(FIXTURE, tmp_path, dirs_exist_ok=True)
+
+    assert run_stub("steps=2", "optim.decay_steps=4").status == "done"
+    assert not seen_in(tmp_path)
 
 
 def test_values_reach_the_workers_byte_for_byte(run_stub, tmp_path):

@@ -6,6 +6,7 @@ import pytest
 
 from checkpoints import TINY, assert_resumes_exactly, curve, step_folder, tensors
 from ranks import train_in_forks
+from train.cli import main
 
 CPU = ("hw=cpu", *TINY)
 SHALLOW = "model.num_layers=2"
@@ -25,6 +26,22 @@ DROPOUT = "model.hidden_dropout=0.1 model.attention_dropout=0.1"
 )
 def test_resume_is_bit_exact(settings, tmp_path):
     assert_resumes_exactly(tmp_path, [*CPU, *settings.split()])
+
+
+def test_a_run_that_is_made_longer_reads_the_same_samples(tmp_path):
+    """Four batches an epoch: it stops after one and a half, and goes on to two and a half."""
+    (tmp_path / "text.txt").write_text("\n".join(f"{n**7:031d}" for n in range(17)))
+    assert (
+        main(["action=prepare", "prepare.inputs=[text.txt]", "prepare.documents=line", "prepare.output=text"])
+        == 0
+    )
+    data = ("data.paths=[text]", "data.split='100,0,0'", "validation.every=0")
+    settings = (*CPU, SHALLOW, *data, "optim.decay_steps=10", "checkpoint.every=1000")
+    straight = train_in_forks(tmp_path / "straight", *settings, "steps=10")
+
+    train_in_forks(tmp_path / "parts", *settings, "steps=6")
+
+    assert curve(train_in_forks(tmp_path / "parts", *settings, "steps=10")) == curve(straight)
 
 
 @pytest.fixture(scope="module")

@@ -119,7 +119,7 @@ def _worker_environments(path):
 def _under_real_slurm():
     path, name = Path("a run's $(touch hacked) %j").absolute(), 'it\'s "$(touch hacked)" \\ #1'
     config = train.compose(
-        *ENDLESS, "gpus=2", "launcher=slurm", "launcher.directives={nodes:2}", "launcher.time=60",
+        *ENDLESS, "gpus=2", "data.workers=1", "launcher=slurm", "launcher.directives={nodes:2}", "launcher.time=60",
         "launcher.partition=main", override("name", name), override("env.NCCL_IB_HCA", AWKWARD),
         override("hydra.run.dir", str(path)),
     )  # fmt: skip
@@ -137,8 +137,7 @@ def _under_real_slurm():
     saved = store.find(path).step
     assert (result_of(path)["status"], steps_of(path)[-1]) == ("stopped", saved)
 
-    until(lambda: "PENDING" in _slurm("squeue", "-h", "-o", "%T", "-j", job))
-    _slurm("scontrol", "update", f"JobId={job}", "TimeLimit=60", "StartTime=now")
+    _slurm("scontrol", "update", f"JobId={job}", "TimeLimit=60")
     until(lambda: len(steps_of(path)) > saved)
     _slurm("scancel", job)
     result = launch.wait(path)
@@ -149,5 +148,18 @@ def _under_real_slurm():
     assert not list(_worker_environments(path)) and not Path("hacked").exists()
 
 
+def _on_the_wrong_hardware():
+    without_gpus = "launcher.directives={gpus-per-node:null,cpus-per-task:1}"
+    submitted = train.run(train.compose("hw=gb300", "gpus=1", "launcher=slurm", without_gpus), quiet=True)
+
+    result = launch.wait(submitted.folder)
+
+    assert result.status == "failed" and "node1: The job needs 1 x" in result.error, result
+
+
 if __name__ == "__main__":
-    _under_real_slurm()
+    try:
+        _on_the_wrong_hardware()
+        _under_real_slurm()
+    finally:
+        print(_slurm("scontrol", "show", "job"))

@@ -10,7 +10,7 @@ from train.checks.problem import Problem, error, warning
 from train.config.origins import Tier
 from train.job import Job
 from train.nodes import slurm_nodes, torchrun_world_size
-from train.slurm_options import directives, limit_minutes, warning_seconds
+from train.slurm_options import directives, limit_minutes, mountable, warning_seconds
 
 _SLURM_KEYS = (
     "account",
@@ -40,9 +40,6 @@ def slurm_keys_need_slurm(job: Job) -> Iterator[Problem]:
         )
     elif not job.config.launcher.image and job.config.launcher.mounts and "launcher.mounts" in typed:
         yield error(["launcher.mounts"], "Mounts need a launcher.image.", {"launcher.mounts": []})
-    if _under_slurm(job) and job.config.action == "verify":
-        message = "verify compares runs as they end, so run it inside an allocation instead of submitting it."
-        yield error(["launcher.kind", "action"], message, ["launcher=local"])
 
 
 def nodes_are_even(job: Job) -> Iterator[Problem]:
@@ -103,7 +100,7 @@ def paths_suit_slurm(job: Job) -> Iterator[Problem]:
             [], f"Slurm cannot write a log in {str(folder)!r}. Set a hydra.run.dir of plainer characters."
         )
     for path in (folder, Path.cwd()) if job.config.launcher.image else ():
-        if re.search("[,:]", str(path)):
+        if mountable(path) == Path("/") != path:
             yield error(["launcher.image"], f"{path} cannot be mounted, because it has a comma or a colon.")
 
 

@@ -1,7 +1,7 @@
 """One rank's share of a run: build, resume, and then train, record and save."""
 
-from collections.abc import Callable
-from importlib import import_module
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from itertools import islice
 from typing import Any
 
@@ -21,40 +21,54 @@ from train.verify.probe import ProbedTrainer
 
 def run_rank(job: Job, folder: RunFolder) -> bool:
     """Whether the run reached its last step. It does not if a signal stops it."""
-    grpo = import_module("train.grpo.run") if job.config.grpo.enabled else None
-    if grpo and grpo.only_generates(job):
+    if job.config.grpo.enabled:
+        return _run_grpo(job, folder)
+    return _run(job, folder, build_model, lambda trainer: nullcontext(Pretraining(trainer, folder)))
+
+
+def _run(
+    job: Job,
+    folder: RunFolder,
+    build: Callable[[Job], list[Any]],
+    task_of: Callable[[Trainer], AbstractContextManager[Task]],
+) -> bool:
+    verifying, stopped = job.config.action == "verify", False
+    with watching(job, folder) as moved, ranks.joined(job):
+        moved()
+        show_notices(folder)
+        chunks = build(job)
+        checkpoints = Keeper(job, folder, chunks)
+        trainer = ProbedTrainer(job, chunks, folder) if verifying else Trainer(job, chunks)
+        checkpoints.attach(trainer)
+        with task_of(trainer) as task:
+            first_step = checkpoints.resume(task)
+            steps = train_steps(trainer, task, first_step)
+            with recording(job, folder, first_step) as record, noting_signals() as signals:
+                for metrics in islice(steps, job.config.verify.steps if verifying else None):
+                    moved()
+                    record(metrics)
+                    if stopped := checkpoints.after_step(int(metrics["step"]), asked_to_stop=bool(signals)):
+                        break
+        trainer.close()
+    return not stopped
+
+
+def _run_grpo(job: Job, folder: RunFolder) -> bool:
+    from train.grpo import run as grpo
+
+    if grpo.only_generates(job):
         with noting_signals():  # It ends when the training ranks say so.
             grpo.serve(job)
         return True
-    bridge = grpo and grpo.join_trainers(job)
+    bridge = grpo.join_trainers(job)
 
-    with ranks.joined(job), watching(job, folder) as moved:
-        show_notices(folder)
-        chunks = build_model(job)
-        if grpo:
-            grpo.freeze(job, chunks)
-        checkpoints = Keeper(job, folder, chunks)
-        trainer = (
-            ProbedTrainer(job, chunks, folder) if job.config.action == "verify" else Trainer(job, chunks)
-        )
-        checkpoints.attach(trainer)
-        task: Any = grpo.Grpo(trainer, bridge) if grpo else Pretraining(trainer, folder)
-        finished = _train(trainer, task, checkpoints, folder, moved)
-        if grpo:
-            task.close()
-        trainer.close()
-    return finished
+    def build(job: Job) -> list[Any]:
+        grpo.freeze(job, chunks := build_model(job))
+        return chunks
 
+    @contextmanager
+    def task_of(trainer: Trainer) -> Iterator[Task]:
+        yield (task := grpo.Grpo(trainer, bridge))
+        task.close()  # Not after an error, when the generators may never answer.
 
-def _train(
-    trainer: Trainer, task: Task, checkpoints: Keeper, folder: RunFolder, moved: Callable[[], None]
-) -> bool:
-    job, first_step = trainer.job, checkpoints.resume(task)
-    steps = train_steps(trainer, task, first_step)
-    with recording(job, folder, first_step) as record, noting_signals() as signals:
-        for metrics in islice(steps, job.config.verify.steps if job.config.action == "verify" else None):
-            moved()
-            record(metrics)
-            if checkpoints.after_step(int(metrics["step"]), asked_to_stop=bool(signals)):
-                return False
-    return True
+    return _run(job, folder, build, task_of)

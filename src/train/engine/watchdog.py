@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 from train.job import Job
+from train.launch.failures import IF_ONLY_SLOW
 from train.run_folder import RunFolder, write_text
 
 # As parts of the collectives' own timeout. A rank that waits for another is not the one to blame.
@@ -41,9 +42,12 @@ def _in_collective(stack: traceback.StackSummary) -> bool:
 
 @contextmanager
 def watching(job: Job, folder: RunFolder) -> Iterator[Callable[[], None]]:
-    """A rank hangs if it stays on one line and moves no data. Call the yielded function after each step."""
-    timeout, steps, over = job.config.engine.timeout_minutes * 60, [0], threading.Event()
-    stream = torch.cuda.current_stream() if job.on_gpu else None
+    """A rank hangs if it stays on one line and moves no data.
+
+    Call the yielded function once the device is chosen, and after each step.
+    """
+    timeout, over = job.config.engine.timeout_minutes * 60, threading.Event()
+    beats, stream = 0, None
 
     def watch() -> None:
         before: Any = None
@@ -52,7 +56,7 @@ def watching(job: Job, folder: RunFolder) -> Iterator[Callable[[], None]]:
             # This one needs no interpreter lock, so it catches a hang that keeps this thread from running.
             faulthandler.dump_traceback_later(timeout * _CULPRIT_LIMIT, exit=True, file=2)
             stack = _main_stack()
-            now = (steps[0], stack, _bytes_moved())
+            now = (beats, stack, _bytes_moved())
             still, before = still + 1 / _LOOKS if now == before else 0.0, now
             if still >= _CULPRIT_LIMIT:
                 waiting = _in_collective(stack) or (stream is not None and not stream.query())
@@ -60,7 +64,8 @@ def watching(job: Job, folder: RunFolder) -> Iterator[Callable[[], None]]:
                     _give_up(folder, stack, still * timeout, waiting)
 
     def beat() -> None:
-        steps[0] += 1
+        nonlocal beats, stream
+        beats, stream = beats + 1, torch.cuda.current_stream() if job.on_gpu else None
 
     thread = threading.Thread(target=watch, name="watchdog", daemon=True)
     thread.start()
@@ -77,7 +82,8 @@ def _give_up(folder: RunFolder, stack: traceback.StackSummary, seconds: float, w
     faulthandler.dump_traceback(2)
     what = "Timed out waiting for its GPU or another rank" if waiting else "It has not moved"
     place = "".join(traceback.format_list(stack[-_SHOWN_FRAMES:]))
-    advice = "If it was only slow, raise engine.timeout_minutes."
     with suppress(OSError):
-        write_text(folder.error(rank), f"Rank {rank} hangs. {what} for {seconds:.0f} s, at:\n{place}{advice}")
+        write_text(
+            folder.error(rank), f"Rank {rank} hangs. {what} for {seconds:.0f} s, at:\n{place}{IF_ONLY_SLOW}"
+        )
     os._exit(1)

@@ -26,6 +26,13 @@ def _die_with_supervisor() -> None:
         os._exit(1)
 
 
+def _see_only_own_gpu() -> None:
+    """NCCL EP maps its buffers into every GPU that a process sees, which slows the host."""
+    index, visible = int(os.environ.get("LOCAL_RANK", 0)), os.environ.get("CUDA_VISIBLE_DEVICES")
+    names = visible.split(",") if visible else None
+    os.environ["CUDA_VISIBLE_DEVICES"] = names[index % len(names)].strip() if names else str(index)
+
+
 def _train(job: Job, folder: RunFolder) -> int:
     from train.engine.run import run_rank
 
@@ -40,8 +47,11 @@ def main(work: Callable[[Job, RunFolder], int | None] = _train) -> NoReturn:
     folder, rank = RunFolder(Path(sys.argv[1])), int(os.environ.get("RANK", 0))
     try:
         job = folder.read_job()
+        dispatcher = (job.megatron.moe_token_dispatcher_type, job.megatron.moe_flex_dispatcher_backend)
         if not job.on_gpu:  # Megatron would pick up an installed Transformer Engine, which needs CUDA.
             sys.modules["transformer_engine"] = None  # type: ignore[assignment]
+        elif dispatcher == ("flex", "ncclep"):
+            _see_only_own_gpu()
         status = work(job, folder) or 0
     except Exception as error:
         status, cause = 1, "".join(traceback.format_exception_only(error)).strip()

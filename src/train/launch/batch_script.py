@@ -3,12 +3,13 @@
 import os
 import shlex
 import sys
+from pathlib import Path
 from typing import Any
 
 from train.job import Job
 from train.nodes import ranks_on_a_node, slurm_nodes
 from train.run_folder import RunFolder
-from train.slurm_options import directives, mounts, warning_seconds
+from train.slurm_options import directives, mountable, mounts, warning_seconds
 from train.stopping import STOPPED
 
 _CPUS_PER_GPU = 4  # Where a job shares its node: a rank, its two data loaders and its checkpoint writer.
@@ -74,10 +75,10 @@ def _directive(name: str, value: Any) -> str:
 
 
 def _command(job: Job, folder: RunFolder) -> list[str]:
-    launcher, workdir = job.config.launcher, os.getcwd()
+    launcher, workdir = job.config.launcher, Path.cwd()
     container = []
     if launcher.image:
-        always = [f"{path}:{path}" for path in dict.fromkeys([workdir, str(folder.path)])]
+        always = [f"{path}:{path}" for path in dict.fromkeys(map(mountable, [workdir, folder.path]))]
         container = [
             f"--container-image={launcher.image}",
             f"--container-mounts={','.join([*always, *mounts(launcher)])}",

@@ -13,7 +13,8 @@ _LOST_PARTNER = re.compile(
     r"remote process exited|NCCL communicator was aborted|Dist(Network|Store)Error",
     re.IGNORECASE,
 )
-_SHOWN_LINES, _READ_BYTES = 15, 8192
+IF_ONLY_SLOW = "If it was only slow, raise engine.timeout_minutes."
+_SHOWN_LINES, _READ_BYTES = 15, 2**15
 
 
 class Failure(NamedTuple):
@@ -49,6 +50,8 @@ def silent_failure(folder: RunFolder, rank: int, status: int) -> Failure:
         file.seek(max(log.stat().st_size - _READ_BYTES, 0))
         tail = file.read().decode(errors="replace")
     message = "\n".join([f"Rank {rank} {how}. The end of {log}:", *tail.splitlines()[-_SHOWN_LINES:]])
+    if status == 1 and re.search(r"^Timeout \(.*\)!$", tail, re.MULTILINE):  # Our watchdog's last resort.
+        message = f"Rank {rank} hangs in native code. Its stack is at the end of {log}. {IF_ONLY_SLOW}"
     # NCCL's watchdog aborts a rank that has waited too long.
     secondary = status == -signal.SIGABRT and bool(_LOST_PARTNER.search(tail))
     return Failure(secondary, time.time() if secondary else 0, message)

@@ -41,11 +41,12 @@ def _saved_step(folder: RunFolder) -> int:
 
 @exit_status
 def main(argv: Sequence[str]) -> int:
-    folder, console = RunFolder(Path(argv[0])), Console(highlight=False)
+    folder = RunFolder(Path(argv[0]))
     job = folder.read_job()
     with noting_signals() as signals:
         _refuse_other_hardware(job, folder)
         peers = Peers(int(os.environ["SLURM_PROCID"]), int(os.environ["SLURM_NTASKS"]))
+        console = Console(highlight=False, quiet=not peers.leads)
         with locked(folder, _LOCK_SECONDS) if peers.leads else nullcontext():
             if peers.leads:
                 slurm.note_job(folder, os.environ["SLURM_JOB_ID"])

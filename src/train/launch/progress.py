@@ -22,6 +22,7 @@ _PRINTED_STEPS = 10  # For a short run. A long one prints every `_LONGEST_SILENC
 _LONGEST_SILENCE = 100
 _FORMATS = {
     "reward": "reward {:.3f}",
+    "kl": "KL {:.3f}",
     "loss": "loss {:.4f}",
     "grad_norm": "grad norm {:.2f}",
     "tokens_per_s": "{:,.0f} tokens/s",
@@ -29,6 +30,7 @@ _FORMATS = {
     "mfu": "MFU {:.1%}",
     "memory_gib": "{:.1f} GiB",
     "val_loss": "validation loss {:.4f}",
+    "val_reward": "validation reward {:.3f}",
 }
 
 
@@ -75,8 +77,13 @@ def follow(job: Job, folder: RunFolder, console: Console, first_step: int, until
             for record in map(json.loads, metrics.new_lines()):
                 if (step := record["step"]) < first_step:
                     continue
-                bar.update(task, completed=step, description=f"loss {float(record['loss']):.4f}")
-                if step in (first_step, steps) or step % every == 0 or "val_loss" in record:
+                chief = "reward" if "reward" in record else "loss"
+                bar.update(task, completed=step, description=describe({chief: record[chief]}))
+                if (
+                    step in (first_step, steps)
+                    or step % every == 0
+                    or record.keys() & {"val_loss", "val_reward"}
+                ):
                     console.print(f"step {step:>{len(str(steps))}}  {describe(record)}", soft_wrap=True)
 
 

@@ -32,6 +32,8 @@ class Result:
     tflops_per_gpu: float | None
     mfu: float | None
     memory_gib: float | None
+    reward: float | None = None
+    val_reward: float | None = None
     job_id: str | None = None  # Slurm's.
 
     @property
@@ -72,6 +74,8 @@ def write_result(
         tflops_per_gpu=steady("tflops_per_gpu"),
         mfu=steady("mfu"),
         memory_gib=last("memory_gib"),
+        reward=last("reward"),
+        val_reward=last("val_reward"),
         job_id=job_id or os.environ.get("SLURM_JOB_ID"),
     )
     try:
@@ -97,4 +101,5 @@ def result_to_dict(result: Result) -> dict[str, Any]:
 def load_result(stored: dict[str, Any]) -> Result:
     """A field that an earlier release did not write is None."""
     values: dict[str, Any] = {field.name: stored.get(field.name) for field in fields(Result)}
-    return Result(**values | {"folder": Path(stored["folder"])})
+    values["folder"] = Path(stored["folder"])
+    return Result(**values)

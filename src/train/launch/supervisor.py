@@ -46,6 +46,10 @@ class Supervisor:
                 [self._first_step(), free_port(peers.address)] if peers.leads else None
             )
             finished = first_step > self._job.config.steps
+            if finished:
+                self._console.print(
+                    "The folder's checkpoint is at the last step, so nothing is left to train."
+                )
             endings = peers.report(
                 _Ending(False, []) if finished else self._attempt(attempt, first_step, port)
             )

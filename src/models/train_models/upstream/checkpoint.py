@@ -208,8 +208,9 @@ def delayed_scales(chunk: nn.Module) -> dict[str, dict[str, Any]]:
 
 
 def restore_delayed_scales(chunk: Any, saved: dict[str, dict[str, Any]]) -> None:
-    for name, scales in saved.items():
-        module = chunk.get_submodule(name)
+    for name, module in chunk.named_modules():
+        if not (scales := saved.get(name)):
+            continue
         module.fp8_meta.update(num_gemms=scales["num_gemms"])
         module.init_fp8_meta_tensors(module.fp8_meta.setdefault("recipe", get_fp8_recipe(chunk.config)))
         for tensor, value in zip(_scaling_tensors(module.fp8_meta), scales["tensors"], strict=True):
