@@ -1,6 +1,10 @@
 # Ranks of real models with their depth cut, for `measure.py`. Each is one rank of a job on many GPUs, so that
 # the optimizer's state, which is easy to count, does not drown the rest.
-common: recipe=none hw=h200 benchmark=true data=mock rehearse.steps=1 ++env.TORCHDYNAMO_DISABLE=1
+common:
+  all: benchmark=true data=mock rehearse.steps=1 ++env.TORCHDYNAMO_DISABLE=1
+  fit: recipe=none hw=h200
+  test: recipe=none hw=h200
+  recipes: hw=h100 precision=fp8_cs
 
 # The estimate was corrected with these runs in view.
 fit:
@@ -50,8 +54,8 @@ test:
 
 # NVIDIA's H100 recipes, whole. They are timed, so run them with one process.
 recipes:
-  - model=llama3_70b hw=h100 precision=fp8_cs benchmark=true data=mock rehearse.micro_batches=16
-  - model=qwen3_30b_a3b hw=h100 precision=fp8_cs benchmark=true data=mock dispatch=alltoall kernels=fused
-  - model=qwen3_30b_a3b hw=h100 precision=fp8_cs benchmark=true data=mock dispatch=alltoall kernels=stock
-  - model=deepseek_v3 hw=h100 precision=fp8_cs benchmark=true data=mock rehearse.micro_batches=16
-  - model=qwen3_235b_a22b hw=h100 precision=fp8_cs benchmark=true data=mock rehearse.micro_batches=16
+  - model=qwen3_30b_a3b dispatch=alltoall kernels=fused rehearse.steps=2
+  - model=qwen3_30b_a3b dispatch=alltoall kernels=stock rehearse.steps=2
+  - model=deepseek_v3 kernels=stock rehearse.micro_batches=16
+  - model=qwen3_235b_a22b kernels=stock rehearse.micro_batches=16
+  - model=llama3_70b kernels=stock rehearse.micro_batches=16

@@ -29,7 +29,7 @@ CASES = Path(__file__).with_name("cases.yaml")
 
 def cases(name: str) -> list[str]:
     sets = yaml.safe_load(CASES.read_text())
-    return [case if name == "recipes" else f"{sets['common']} {case}" for case in sets[name]]
+    return [" ".join([sets["common"]["all"], sets["common"][name], case]) for case in sets[name]]
 
 
 def adapted(case: str) -> Job:

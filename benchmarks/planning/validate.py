@@ -23,7 +23,7 @@ from train.plan_facts import layout_in_words
 from train.rehearse.action import predicted
 from train.rehearse.adapt import for_one_rank
 from train.resolve import resolve
-from train.tune.action import best_layouts
+from train.tune.action import best_layouts, family
 from train.tune.space import layout_of
 
 MEASURED = Path(__file__).with_name("measured.jsonl")
@@ -76,7 +76,7 @@ def compare_runs() -> None:
 
 
 def compare_layouts() -> None:
-    """A recipe agrees with the search if its layout is among the best five, or within 5% of the best."""
+    """A recipe agrees with the search if its sizes are among the best five, or within 5% of the best."""
     cells = {replace(cell, gpus=0): cell for cell in reversed(catalogue()) if cell.variant == "default"}
     agreed = 0
     for cell in reversed(cells.values()):
@@ -84,7 +84,7 @@ def compare_layouts() -> None:
         planned = train.plan(config)
         best = [trial for _, trial in best_layouts(config, planned.job)[0]]
         ratio = planned.speed.tokens_per_s_per_gpu / best[0].rate if planned.speed and best else 0
-        listed = layout_of(planned.job) in [trial.layout for trial in best]
+        listed = family(layout_of(planned.job)) in [family(trial.layout) for trial in best]
         agreed += listed or ratio >= 0.95
         found = (
             f"{layout_in_words(best[0].job)}, micro-batch {best[0].job.micro_batch_size}" if best else "none"

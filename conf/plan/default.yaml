@@ -5,18 +5,18 @@ explain: null # a key, a list or a pattern such as parallel.*: show who set it, 
 # What share of its peaks a GPU reaches. `benchmarks/planning/calibrate.py` fits them to published figures.
 efficiencies:
   all:
-    gemm: 0.777 # of the BF16 peak, for a GEMM's arithmetic
-    narrow: 0.909 # a format with n times the BF16 peak is n to this power times as fast
+    gemm: 0.774 # of the BF16 peak, for a GEMM's arithmetic
+    narrow: 0.908 # a format with n times the BF16 peak is n to this power times as fast
     blocks: 0.93 # of that speed, where each block of values has its own scale
-    attention: 0.62 # of the BF16 peak
-    memory: 0.565 # of the memory bandwidth
-    scan: 0.151 # of that again, for Mamba's kernels
-    nvlink: 0.695
-    network: 0.757
-    overlap: 0.854 # of a transfer that runs beside computing, the share that costs no time
-    launch_us: 20.4 # of the host, for each kernel that no graph holds
-  b200: {gemm: 0.775, memory: 0.581, launch_us: 20.2}
-  b300: {gemm: 0.764, memory: 0.5, launch_us: 20.3}
-  gb200: {gemm: 0.758, memory: 0.467, launch_us: 20.4}
-  gb300: {gemm: 0.813, memory: 0.64, launch_us: 20.3}
-  h100: {gemm: 0.775, memory: 0.592, launch_us: 20.7}
+    attention: 0.621 # of the BF16 peak
+    memory: 0.571 # of the memory bandwidth
+    scan: 0.152 # of that again, for Mamba's kernels
+    nvlink: 0.694
+    network: 0.761
+    overlap: 0.855 # of a transfer that runs beside computing, the share that costs no time
+    launch_us: 20.5 # of the host, for each kernel that no graph holds
+  b200: {gemm: 0.772, memory: 0.587, launch_us: 20.2}
+  b300: {gemm: 0.761, memory: 0.511, launch_us: 20.3}
+  gb200: {gemm: 0.754, memory: 0.473, launch_us: 20.5}
+  gb300: {gemm: 0.811, memory: 0.644, launch_us: 20.4}
+  h100: {gemm: 0.772, memory: 0.597, launch_us: 21.1}

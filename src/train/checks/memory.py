@@ -4,8 +4,9 @@ import math
 import shlex
 from collections.abc import Iterator
 from itertools import islice
+from typing import Any
 
-from train.checks import conflicts, pasteable
+from train.checks import conflicts
 from train.checks.problem import Problem, error, warning
 from train.config import keys
 from train.config.origins import Tier
@@ -16,7 +17,7 @@ from train.resolve import resolve
 from train.resolve.draft import Draft
 from train.tune.search import SAFE_SHARE, Search, Trial, usable
 from train.tune.space import Space
-from train.tune.variation import varied
+from train.tune.variation import as_overrides, varied
 
 # The estimate's own error. A job that is over by less may well run, so it is warned of.
 TOLERANCE = 0.03
@@ -25,7 +26,7 @@ _TRIALS = 50
 _FIXES_SHOWN = 3
 _MOST_DOUBLINGS = 10
 
-Fix = tuple[tuple[str, ...], Trial]
+Fix = tuple[dict[str, Any], Trial]
 
 
 def _other_layouts(config: Config, job: Job, whole: bool) -> list[Fix]:
@@ -37,10 +38,7 @@ def _other_layouts(config: Config, job: Job, whole: bool) -> list[Fix]:
     )
     start = space.start(space.origin)
     trials = search.explore(start, _TRIALS, just_to_fit=True) if start else []
-    return [
-        (tuple(keys.override(*item) for item in space.values(trial.layout, whole).items()), trial)
-        for trial in islice(usable(trials), _FIXES_SHOWN)
-    ]
+    return [(space.values(trial.layout, whole), trial) for trial in islice(usable(trials), _FIXES_SHOWN)]
 
 
 def _more_gpus(config: Config, job: Job) -> list[Fix]:
@@ -54,7 +52,7 @@ def _more_gpus(config: Config, job: Job) -> list[Fix]:
         more = {"gpus": gpus, "global_batch_size": -(-job.global_batch_size // step) * step}
         larger = varied(config, sizes | more, "a trial")
         if fixes := _other_layouts(larger, resolve(larger), whole=True):
-            return [((*(keys.override(*item) for item in more.items()), *fix), trial) for fix, trial in fixes]
+            return [(more | values, trial) for values, trial in fixes]
     return []
 
 
@@ -64,7 +62,7 @@ def _fixes(config: Config, job: Job) -> list[Fix]:
     fixes = _other_layouts(config, job, whole=chosen_for_the_user) if could_fit(job) else []
     if not fixes and not job.config.hw.local and job.config.proxy.kind == "none":
         fixes = _more_gpus(config, job)[:1]
-    return [(tuple(pasteable(fix, job)), trial) for fix, trial in fixes]
+    return fixes
 
 
 def _summary(job: Job, memory: Memory) -> str:
@@ -91,8 +89,10 @@ def _refusal(config: Config, job: Job, summary: str) -> Problem:
         )
     (fix, cheapest), *others = fixes
     lines = [summary, f"The cheapest fix that was found needs {_cost(cheapest)}."]
-    lines += [f"Another needs {_cost(trial)}: {shlex.join(overrides)}" for overrides, trial in others]
-    return error(["memory"], "\n".join([*lines, overrule]), fix)
+    lines += [
+        f"Another needs {_cost(trial)}: {shlex.join(as_overrides(other, job))}" for other, trial in others
+    ]
+    return error(["memory"], "\n".join([*lines, overrule]), as_overrides(fix, job))
 
 
 def _is_no_fuller_than_its_recipe(config: Config, memory: Memory) -> bool:

@@ -15,6 +15,7 @@ from train.estimate.state import gradient_bytes
 
 _KERNEL_SECONDS = 3e-6  # The device's own cost of starting and draining a kernel.
 _FROM_NATIVE_CODE = 0.25  # A launch in a loop over experts, against one that comes through Python.
+_FSDP_HOOKS = 3  # It also attaches and releases each weight, in both passes.
 _SCAN_IN_PYTORCH = 6  # Times the traffic of mamba-ssm's kernels.
 
 
@@ -59,6 +60,7 @@ def _linear(s: Share, rates: Rates, matrix: Matrix, *recomputed_by: str) -> _Op:
         launches += 4
     if matrix.routed and not grouped:
         launches += matrix.copies * (launches - 3) * (_FROM_NATIVE_CODE if m.moe_grouped_gemm else 2)
+    launches += matrix.copies * (_FSDP_HOOKS if m.use_megatron_fsdp else 1)  # Python sees each gradient.
     return _Op(math, moved, launches, recomputed_by)
 
 

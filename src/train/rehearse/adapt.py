@@ -25,6 +25,10 @@ _OF_FLEX = (
     "moe_expert_rank_capacity_factor", "moe_paged_stash", "moe_use_grouped_tensor",
     "moe_permute_fusion_into_hybridep", "moe_dispatch_fwd_dtype", "moe_combine_bwd_dtype",
 )  # fmt: skip
+_OF_GRAPHS = (
+    "cuda_graph_impl", "cuda_graph_warmup_steps", "optimizer_cuda_graph", "megatron_fsdp_cuda_graph_mode",
+    "fine_grained_offloading_max_inflight_offloads",
+)  # fmt: skip
 _OF_PEER_MEMORY = (
     "tp_comm_overlap", "nccl_ub", "fsdp_manual_registration", "gtp_remat_nccl_ub", "gtp_expert_remat_nccl_ub",
     "symmetric_ar_type", "pipeline_model_parallel_comm_backend",
@@ -44,6 +48,12 @@ def _defaults(names: tuple[str, ...]) -> dict[str, Any]:
     return {name: FIELDS[name].default for name in names}
 
 
+def _keeps_graphs(job: Job) -> bool:
+    m = job.megatron
+    needs_flex = m.cuda_graph_impl == "full_iteration" and m.moe_token_dispatcher_type == "flex"
+    return m.cuda_graph_impl != "none" and not needs_flex
+
+
 def _without_peers(job: Job) -> Adaptations:
     m, reason = job.megatron, "it needs real peers"
     yield reason, _defaults(_OF_PEER_MEMORY) | {"engine.high_priority_groups": [], "engine.tp_overlap": {}}
@@ -53,7 +63,7 @@ def _without_peers(job: Job) -> Adaptations:
             yield "the kernels that apply behind all-to-all", {"kernels.use": None}
         on_host = "all-to-all reads token counts on the host"
         if m.cuda_graph_impl == "full_iteration":
-            yield on_host, {"graphs.impl": "none", "optimizer_cuda_graph": False}
+            yield on_host, _defaults(_OF_GRAPHS)
         elif m.moe_router_padding_for_quantization and "moe_preprocess" in m.cuda_graph_modules:
             yield on_host, {"graphs.modules": None}
     if m.num_moe_experts:
@@ -75,6 +85,8 @@ def _on_this_gpu(job: Job, capability: float) -> Adaptations:
     nearest = {"fp8": "hybrid" if in_fp8 else None, "fp8_recipe": "tensorwise"}
     reason = f"this GPU has no {job.precision}"
     yield reason, _defaults(_OF_FORMAT) | nearest | {"fp8_param": weights, "fp8_param_gather": weights}
+    if m.use_megatron_fsdp and m.megatron_fsdp_version == 2:  # Its only FP8 is MXFP8.
+        yield reason, {"megatron_fsdp_version": 1, "use_distributed_optimizer": True}
     if not in_fp8:
         yield reason, _defaults(("moe_router_padding_for_quantization", "first_last_layers_bf16"))
 
@@ -90,7 +102,7 @@ def _shorter(job: Job) -> Adaptations:
         f"{count} micro-batches",
         {"global_batch_size": count * job.micro_batch_size * job.data_parallel_size},
     )
-    if job.megatron.cuda_graph_impl != "none":
+    if _keeps_graphs(job):
         yield "a short run", {"graphs.warmup_steps": min(job.megatron.cuda_graph_warmup_steps, _EAGER_STEPS)}
 
 
@@ -103,8 +115,7 @@ def _stage(job: Job) -> int:
 
 def _of_any_rehearsal(job: Job, machine: Machine) -> dict[str, Any]:
     """What makes a run a rehearsal, and leaves the rank's work as it is."""
-    graphs = job.megatron.cuda_graph_impl != "none"
-    untimed = 1 + graphs * min(job.megatron.cuda_graph_warmup_steps, _EAGER_STEPS)
+    untimed = 1 + _keeps_graphs(job) * min(job.megatron.cuda_graph_warmup_steps, _EAGER_STEPS)
     card = keys.flatten(machine.hardware, "hw.") if job.on_gpu else {}
     of_system = ("hw.gpus_per_node", "hw.nvlink_domain")
     return {

@@ -5,8 +5,7 @@ from collections.abc import Iterable, Iterator
 from itertools import islice
 
 from train.actions import DONE
-from train.checks import check, pasteable
-from train.config import keys
+from train.checks import check
 from train.config.schema import Config
 from train.errors import ConfigError
 from train.estimate.memory import could_fit
@@ -17,25 +16,34 @@ from train.plan_view import problem_text
 from train.planning import Plan, plan
 from train.resolve import resolve
 from train.run_folder import FORMAT_VERSION, claim_folder, write_json
-from train.tune.search import Search, Trial, usable
+from train.tune.search import Search, Trial
 from train.tune.space import KEYS, SIZES, Layout, Space, chosen_by_user, layout_of
-from train.tune.variation import varied
+from train.tune.variation import as_overrides, varied
+
+Found = tuple[tuple[str, ...], Trial]  # A layout's overrides, and its figures.
 
 
-def _distinct(trials: Iterable[Trial]) -> Iterator[Trial]:
-    """The fastest way to use each set of parallel sizes."""
+def family(layout: Layout) -> tuple[int, ...]:
+    """How the GPUs share the model. The other choices only trade time for memory."""
+    return layout.tp, layout.pp, layout.cp, layout.ep, layout.fsdp
+
+
+def _best_of_each_family(trials: Iterable[Trial]) -> Iterator[Trial]:
     seen = set()
-    for trial in trials:
-        sizes = (*(getattr(trial.layout, name) for name in SIZES), trial.layout.fsdp)
-        if sizes not in seen:
-            seen.add(sizes)
+    for trial in sorted(trials, key=lambda trial: -trial.rate):
+        if family(trial.layout) not in seen and trial.fits and trial.valid:
+            seen.add(family(trial.layout))
             yield trial
 
 
-def best_layouts(config: Config, job: Job) -> tuple[list[tuple[list[str], Trial]], int]:
+def best_layouts(config: Config, job: Job) -> tuple[list[Found], int]:
     """The fastest that are valid and fit, each with its overrides, and how many layouts were tried."""
     space = Space(job, chosen_by_user(job))
-    search = Search(space, lambda layout: resolve(varied(config, space.values(layout, True), "action=tune")))
+    search = Search(
+        space,
+        lambda layout: resolve(varied(config, space.values(layout, True), "action=tune")),
+        share=1 - config.tune.headroom,
+    )
     start = space.start(space.origin)
     trials = search.explore(start, config.tune.trials) if start else []
     known = {problem.keys for problem in check(job)}  # Such as data that only the cluster has.
@@ -43,14 +51,9 @@ def best_layouts(config: Config, job: Job) -> tuple[list[tuple[list[str], Trial]
     def is_accepted(trial: Trial) -> bool:
         return all(problem.keys in known for problem in check(trial.job) if problem.severity == "error")
 
-    def overrides(trial: Trial) -> list[str]:
-        lines = tuple(keys.override(*item) for item in space.values(trial.layout, True).items())
-        return list(pasteable(lines, job))
-
-    best = islice(_distinct(usable(trials)), 4 * config.tune.top)
-    return [(overrides(trial), trial) for trial in islice(filter(is_accepted, best), config.tune.top)], len(
-        trials
-    )
+    best = filter(is_accepted, islice(_best_of_each_family(trials), 4 * config.tune.top))
+    top = islice(best, config.tune.top)
+    return [(as_overrides(space.values(trial.layout, True), job), trial) for trial in top], len(trials)
 
 
 def _row(name: str, layout: Layout, planned: Plan | Trial) -> list[str]:
@@ -66,7 +69,7 @@ def _row(name: str, layout: Layout, planned: Plan | Trial) -> list[str]:
     ]
 
 
-def _page(planned: Plan, best: list[tuple[list[str], Trial]], tried: int) -> Page:
+def _page(planned: Plan, best: list[Found], tried: int) -> Page:
     job, fixed = planned.job, sorted(KEYS[name][0] for name in chosen_by_user(planned.job))
     rows = [row for row in job_rows(job) if row[0] in ("model", "hardware", "recipe", "precision")]
     rows += [("batch", f"{job.global_batch_size} x {job.seq_length} tokens")]
@@ -102,7 +105,8 @@ def main(config: Config) -> int:
         )
     best, tried = best_layouts(config, job) if could_fit(job) else ([], 0)
     if not best:
-        raise _refusal(planned, f"no valid layout fits {job.gpus} x {job.config.hw.description}.")
+        gpus = f"{job.gpus} x {job.config.hw.description}"
+        raise _refusal(planned, f"no valid layout fits {gpus}, with tune.headroom={config.tune.headroom:g}.")
     _page(planned, best, tried).show()
     layouts = [
         {"overrides": lines, "tokens_per_s_per_gpu": trial.rate, "memory_gib": trial.memory.peak_gib}

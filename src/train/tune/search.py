@@ -22,15 +22,15 @@ class Trial:
     job: Job
     memory: Memory
     speed: Speed | None
-    tolerated: frozenset[str]
+    search: "Search"
 
     @cached_property
     def valid(self) -> bool:
-        return all(problem.message in self.tolerated for problem in conflicts(self.job))
+        return all(problem.message in self.search.tolerated for problem in conflicts(self.job))
 
     @property
     def fits(self) -> bool:
-        return self.memory.fits(SAFE_SHARE)
+        return self.memory.fits(self.search.share)
 
     @property
     def rate(self) -> float:
@@ -40,7 +40,7 @@ class Trial:
     @property
     def promise(self) -> float:
         needed = self.memory.fullest.needed_gib
-        room = SAFE_SHARE * (self.memory.capacity_gib or needed) / needed
+        room = self.search.share * (self.memory.capacity_gib or needed) / needed
         return self.rate * min(room, 1) ** _WORTH_OF_MEMORY
 
 
@@ -49,10 +49,11 @@ class Search:
     space: Space
     resolved: Callable[[Layout], Job]
     tolerated: frozenset[str] = frozenset()  # The messages of conflicts that no layout is to blame for.
+    share: float = SAFE_SHARE  # Of a GPU's memory, that a layout may need.
 
     def trial(self, layout: Layout) -> Trial:
         job = self.resolved(layout)
-        return Trial(layout, job, estimate_memory(job), estimate_speed(job), self.tolerated)
+        return Trial(layout, job, estimate_memory(job), estimate_speed(job), self)
 
     def explore(self, start: Layout, limit: int, just_to_fit: bool = False) -> list[Trial]:
         """Try one layout of each family, then again and again the neighbours of the most promising so far.

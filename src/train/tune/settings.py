@@ -2,10 +2,11 @@
 
 from dataclasses import dataclass
 
-from train.config.kinds import Count
+from train.config.kinds import Amount, Count
 
 
 @dataclass(frozen=True)
 class Tune:
     top: Count
     trials: Count
+    headroom: Amount

@@ -169,6 +169,11 @@ class Space:
     def values(self, layout: Layout, whole: bool) -> dict[str, Any]:
         """What gives the job this layout: the keys that differ, or with `whole` all of the layout's."""
         job, origin = self.job, self.origin
+
+        def is_derived(key: str) -> bool:
+            """It then goes as soon as a layout is stated."""
+            return job.origin(key).tier == Tier.DERIVED
+
         sizes = [name for name in SIZES if name != "ep" or job.megatron.num_moe_experts]
         values: dict[str, Any] = {
             KEYS[name][0]: None if name == "vpp" and layout.vpp == 1 else getattr(layout, name)
@@ -178,10 +183,10 @@ class Space:
         for key in ("gpus", *["global_batch_size"] * (not self._any_batch)):
             if values and job.origin(key).tier <= Tier.DERIVED:  # They would follow the new layout.
                 values[key] = job.values[key]
-        if layout.fsdp != origin.fsdp or (whole and layout.fsdp):
+        if layout.fsdp != origin.fsdp or (whole and is_derived("use_megatron_fsdp")):
             strategy = "optim_grads_params" if layout.fsdp else "no_shard"
             values |= {"use_megatron_fsdp": layout.fsdp, "data_parallel_sharding_strategy": strategy}
-        if layout.recompute != origin.recompute or (whole and layout.recompute.granularity):
+        if layout.recompute != origin.recompute or (whole and is_derived("recompute_granularity")):
             granularity, modules, method, layers = layout.recompute
             settings = zip(
                 KEYS["recompute"], (granularity, list(modules) or None, method, layers), strict=True
