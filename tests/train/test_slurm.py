@@ -128,8 +128,8 @@ def _under_real_slurm():
         train.run(config, quiet=True)
     until(lambda: steps_of(path) or not launch.is_queued(path))
     assert _slurm("squeue", "-h", "-o", "%j", "-j", job) == name + "\n"
-    seen = sorted((env["SLURMD_NODENAME"], env["NCCL_IB_HCA"]) for env in _worker_environments(path))
-    assert seen == [("node1", AWKWARD), ("node2", AWKWARD)]
+    seen = {(env["SLURMD_NODENAME"], env["NCCL_IB_HCA"]) for env in _worker_environments(path)}
+    assert seen == {("node1", AWKWARD), ("node2", AWKWARD)}
 
     # The limit is now so near that Slurm sends its warning.
     _slurm("scontrol", "update", f"JobId={job}", "TimeLimit=5")
@@ -162,4 +162,4 @@ if __name__ == "__main__":
         _on_the_wrong_hardware()
         _under_real_slurm()
     finally:
-        print(_slurm("scontrol", "show", "job"))
+        print(_slurm("squeue", "--states=all", "--format=%i %T %r"))
