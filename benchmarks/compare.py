@@ -1,6 +1,6 @@
 """Time Hydratron and stock Megatron-LM one after the other on this machine's GPU.
 
-    python benchmarks/compare.py [RUN...] [--out FOLDER] [--steps N] [--profile]
+    python benchmarks/compare.py [RUN...] [--out FOLDER] [--steps N]
 
 Runs are named in workloads.yaml. A workload's name alone selects its usual runs.
 """
@@ -96,10 +96,12 @@ class Process:
 def measure(runs: list[Run], folder: Path, environment: dict[str, str]) -> Iterator[dict[str, Any]]:
     """The next run imports while this one is timed. Its start-up is the sum of the two parts."""
     waiting = Process(runs[0], folder, environment)
-    for following in runs[1:]:
-        current, waiting = waiting, Process(following, folder, environment)
-        yield current.finish()
-    yield waiting.finish()
+    ceilings = json.loads(subprocess.check_output([sys.executable, HERE / "run_ceiling.py"]))
+    for following in [*runs[1:], None]:
+        current = waiting
+        if following is not None:
+            waiting = Process(following, folder, environment)
+        yield current.finish() | {"ceiling_tflops": ceilings[current.run.precision.partition("_")[0]]}
 
 
 def best_stock(record: dict[str, Any], records: list[dict[str, Any]]) -> dict[str, Any] | None:
@@ -118,6 +120,8 @@ def describe(record: dict[str, Any], records: list[dict[str, Any]]) -> str:
     if "error" in record:
         return f"{record['name']:60} failed: {record['error']}"
     line = "{name:60} {step_ms:7.1f} ms {peak_gib:5.1f} GiB {startup_s:5.1f} s to step 1".format(**record)
+    if "step_flops" in record:
+        line += f", {record['step_flops'] / record['step_ms'] / 1e9 / record['ceiling_tflops']:.0%} of the ceiling"
     stock = best_stock(record, records) if record["side"] == "ours" else None
     if stock is None:
         return line
@@ -135,7 +139,6 @@ def main() -> int:
         "--out", type=Path, default=Path("outputs/benchmarks"), help="for logs and results.json"
     )
     parser.add_argument("--steps", type=int, default=6, choices=range(1, 90), metavar="N", help="timed steps")
-    parser.add_argument("--profile", action="store_true", help="record each kernel's time in one more step")
     options = parser.parse_args()
     try:
         runs = select(options.runs)
@@ -144,7 +147,6 @@ def main() -> int:
 
     options.out.mkdir(parents=True, exist_ok=True)
     environment = os.environ | {"BENCHMARK_WAIT": "1", "BENCHMARK_STEPS": str(options.steps)}
-    environment["BENCHMARK_PROFILE"] = "1" if options.profile else ""
     records: list[dict[str, Any]] = []
     for record in measure(runs, options.out, environment):
         records.append(record)

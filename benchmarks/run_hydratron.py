@@ -5,6 +5,7 @@ import sys
 import tempfile
 
 import train
+from train.estimate.flops import flops_per_token
 from train.launch.local import worker_environment
 from train.run_folder import claim_folder
 
@@ -24,6 +25,8 @@ def main(overrides: list[str], folder_name: str) -> None:
     from train.engine.run import run_rank
     from train.engine.trainer import Trainer
 
+    tokens = plan.job.global_batch_size * plan.job.seq_length
+    stopwatch.tell(step_flops=tokens * flops_per_token(plan.job))
     folder = claim_folder(plan.job.config)
     folder.logs.mkdir(exist_ok=True)
     update = stopwatch.timed(Trainer.update, lambda trainer, *_: trainer.model, stopwatch.wait_for_turn())

@@ -19,13 +19,13 @@ TIMED = int(os.environ.get("BENCHMARK_STEPS", 6))
 MARK = "@benchmark "
 
 
-def _tell(**facts: Any) -> None:
+def tell(**facts: Any) -> None:
     os.write(1, f"\n{MARK}{json.dumps(facts)}\n".encode())
 
 
 def wait_for_turn() -> float:
     """Call it when the imports are done, which may be while another run is timed. Returns the time."""
-    _tell(imported_at=time.time())
+    tell(imported_at=time.time())
     if os.environ.get("BENCHMARK_WAIT") and not sys.stdin.readline():
         sys.exit("The runner has gone.")
     return time.time()
@@ -58,12 +58,12 @@ def timed(step: Callable[..., Any], model_of: Callable[..., Any], started_at: fl
     @functools.wraps(step)
     def step_until_done(*args: Any, **kwargs: Any) -> Any:
         if len(ends) == UNTIMED + TIMED:
-            _tell(kernels=_profile(lambda: step(*args, **kwargs)))
+            tell(kernels=_profile(lambda: step(*args, **kwargs)))
             os._exit(0)
         outcome = timed_step(*args, **kwargs)
         if len(ends) == UNTIMED + TIMED:
             durations = [round((end - start) * 1e3, 1) for start, end in pairwise(ends)]
-            _tell(
+            tell(
                 gpu=torch.cuda.get_device_name(),
                 parameters=sum(p.numel() for chunk in model_of(*args) for p in chunk.parameters()),
                 step_ms=statistics.median(durations[-TIMED:]),

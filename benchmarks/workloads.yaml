@@ -48,6 +48,7 @@ stock:
   padded: --moe-router-padding-for-quantization
   qkv: --fused-single-qkv-rope
   cudnn_norm: NVTE_NORM_FWD_USE_CUDNN=1 NVTE_NORM_BWD_USE_CUDNN=1
+  profile: BENCHMARK_PROFILE=1 # each kernel's time in one more step, in results.json
 
 ours:
   always: steps=100
@@ -62,6 +63,7 @@ ours:
   graph: graphs=full_iteration graphs.warmup_steps=2
   layer_graphs: graphs=te graphs.warmup_steps=2
   cudnn_norm: norm=cudnn
+  profile: BENCHMARK_PROFILE=1
   stock_kernels: kernels=stock
 
 # What runs when no name is given.
