@@ -121,7 +121,8 @@ def describe(record: dict[str, Any], records: list[dict[str, Any]]) -> str:
         return f"{record['name']:60} failed: {record['error']}"
     line = "{name:60} {step_ms:7.1f} ms {peak_gib:5.1f} GiB {startup_s:5.1f} s to step 1".format(**record)
     if "step_flops" in record:
-        line += f", {record['step_flops'] / record['step_ms'] / 1e9 / record['ceiling_tflops']:.0%} of the ceiling"
+        tflops = record["step_flops"] / record["step_ms"] / 1e9
+        line += f", {tflops / record['ceiling_tflops']:.0%} of the ceiling"
     stock = best_stock(record, records) if record["side"] == "ours" else None
     if stock is None:
         return line

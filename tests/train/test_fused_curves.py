@@ -61,8 +61,6 @@ def test_fused_and_stock_learn_alike(tmp_path):
     (found,) = on_ranks((*MODEL, "kernels=fused"), curves, jobs, tmp_path)
     for precision in precisions:
         stock, reseeded, fused = (found[precision, name] for name in RUNS)
-        print(
-            f"{precision}: fused is {gap(fused, stock):.4f} from stock, another seed {gap(reseeded, stock):.4f}"
-        )
+        print(f"{precision}: gap of fused {gap(fused, stock):.4f}, of a seed {gap(reseeded, stock):.4f}")
         assert fused[-1] < 0.7 * fused[0]
         assert gap(fused, stock) < gap(reseeded, stock)

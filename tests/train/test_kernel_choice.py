@@ -42,6 +42,7 @@ def test_stock_changes_nothing_and_is_the_default_where_ours_were_not_measured(o
         ("++megatron.tp_comm_overlap=true", "mlp", "tp_comm_overlap"),
         ("++megatron.optimizer_cpu_offload=true", "adam", "optimizer_cpu_offload"),
         ("parallel.tp=8", "qk_norm_rope", "query group"),
+        ("++megatron.fused_single_qkv_rope=false", "qk_norm_rope", "fused_single_qkv_rope=false"),
         ("model.hidden_dropout=0.1", "quick_start", "hidden_dropout"),
     ],
 )

@@ -15,7 +15,7 @@ _ROW_BYTES = 16  # Hopper's copy engine moves rows of whole 16-byte units.
 @dataclass(frozen=True)
 class _Facts:
     m: Fields
-    get: Callable[[str], object]  # one of our own keys
+    get: Callable[[str], object]  # a key's value, or None where nobody has set it
 
     @property
     def on_gpu(self) -> bool:
@@ -167,6 +167,8 @@ def _qk_norm_rope(job: _Facts) -> Reasons:
         yield "it needs Transformer Engine"
     if (m.num_query_groups or m.num_attention_heads or 0) < m.tensor_model_parallel_size:
         yield "a query group is split between ranks"
+    if job.get("megatron.fused_single_qkv_rope") is False:
+        yield "fused_single_qkv_rope=false"
     channels = m.kv_channels or 0
     if channels & (channels - 1):
         yield "kv_channels is not a power of two"
@@ -236,7 +238,7 @@ def derive_kernels(draft: Draft) -> None:
         draft.fill("kernels.use", [], "kernels=stock")
         return
     if draft["kernels.use"] is None:
-        facts = _Facts(draft.megatron, draft.__getitem__)
+        facts = _Facts(draft.megatron, {key: setting.value for key, setting in draft.settings.items()}.get)
         reasons = {name: next(_KERNELS[name](facts), None) for name in NAMES if name != "fp8_head"}
         draft.fill(
             "kernels.use", [name for name, reason in reasons.items() if not reason], "those that apply"
