@@ -87,12 +87,12 @@ _OPTIONS = {
 
 def check(job: Job) -> list[Problem]:
     """What is wrong with the job wherever it runs."""
-    return _report([*_run(values.RULES, job), *_run(_RULES, with_sound_values(job))], job)
+    return report([*_run(values.RULES, job), *_run(_RULES, with_sound_values(job))], job)
 
 
 def check_machine(job: Job) -> list[Problem]:
     """What keeps it from starting here."""
-    return _report(_run(_MACHINE_RULES, job), job)
+    return report(_run(_MACHINE_RULES, job), job)
 
 
 def conflicts(job: Job) -> list[Conflict]:
@@ -113,7 +113,8 @@ def _run(rules: Iterable[Rule], job: Job) -> list[Problem]:
     return [problem for rule in rules for problem in rule(job)]
 
 
-def _report(problems: list[Problem], job: Job) -> list[Problem]:
+def report(problems: list[Problem], job: Job) -> list[Problem]:
+    """Errors first, each with the origins of its keys and a fix in the user's own spelling."""
     unique = {problem.message: problem for problem in problems}.values()
     return [
         Problem(each.severity, each.keys, _with_origins(each, job), tuple(pasteable(each.fix, job)))
@@ -135,5 +136,8 @@ def pasteable(fix: tuple[str, ...], job: Job) -> Iterator[str]:
     typed = dict.fromkeys(map(key_of, job.config.context.overrides))
     for line in fix:
         key, value = key_of(line), line.partition("=")[2]
+        setting = job.origin(key)
+        if setting.tier != Tier.DERIVED and line == keys.override(key, setting.value):
+            continue
         names = [name for name in typed if keys.canonical(name) == key]
         yield from [line if name == key else f"++{name}={value}" for name in names] or [line]

@@ -3,7 +3,7 @@
 from train.checks.graphs import IMPL, no_graphs
 from train.checks.layout import blocks
 from train.checks.problem import conflict, error
-from train.checks.terms import Problems, is_stated, needs, off
+from train.checks.terms import Problems, excludes, is_stated, needs, off
 from train.config.keys import spell
 from train.job import Job
 
@@ -27,6 +27,16 @@ def device_has_the_features(job: Job) -> Problems:
     m, hw = job.megatron, job.config.hw
     if m.mamba_kernel_backend == "cudnn" and m.transformer_impl != "local":
         yield from needs(job, "mamba_kernel_backend", 10 <= (hw.capability or 0) < 11, "Blackwell", "hw.name")
+        sized = (m.mamba_head_dim, m.mamba_state_dim) == (64, 128)
+        yield from needs(
+            job,
+            "mamba_kernel_backend",
+            sized,
+            "heads of 64 and a state of 128",
+            "mamba_head_dim",
+            "mamba_state_dim",
+        )
+        yield from excludes(job, "mamba_kernel_backend", "mamba_training_ssm_states_dtype")
     if job.on_gpu:
         yield from needs(job, "bf16", (hw.capability or 0) >= 8, "Ampere or later", "hw.name")
         return

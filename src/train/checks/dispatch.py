@@ -6,6 +6,7 @@ from train.checks.terms import Problems, excludes, needs, off, requires
 from train.job import Job
 from train.layers import dispatcher
 from train.resolve.environment import HGX_NODE
+from train.resolve.graphs import counts_stay_on_device
 
 DISPATCH = ("moe_token_dispatcher_type", "moe_flex_dispatcher_backend")
 ALLTOALL: Way = off(*DISPATCH)
@@ -66,24 +67,15 @@ def dispatcher_fits(job: Job) -> Problems:
             )
 
 
-def counts_stay_on_device(job: Job) -> bool:
-    """Whether Transformer Engine has a grouped GEMM for this GPU and precision that reads its sizes there."""
-    capability = job.config.hw.capability or 0
-    precisions = ("bf16", "fp8_cs", *(("fp8_mx", "nvfp4") if capability >= 10 else ("fp8_sc",)))
-    return 9 <= capability <= 11 and job.precision in precisions and not job.emulated
-
-
 def fixed_buffers_fit(job: Job) -> Problems:
     m, name = job.megatron, dispatcher(job.megatron)
     if name not in ("hybridep", "ncclep"):
         yield from needs(job, RANK_CAPACITY, False, "dispatch=hybridep or ncclep", *DISPATCH)
-    elif not counts_stay_on_device(job):
-        what = f"a grouped GEMM that reads its sizes on the GPU, and this one has none for {job.precision}"
-        yield from needs(job, RANK_CAPACITY, False, what, "hw.name", "fp8", "fp8_recipe")
+    elif not counts_stay_on_device(job, name):
+        what = f"a grouped GEMM that reads its sizes on the GPU, and this layout has none for {job.precision}"
+        yield from needs(job, RANK_CAPACITY, False, what, "hw.name", "fp8", "fp8_recipe", ETP)
     elif name == "ncclep":
         yield from requires(job, RANK_CAPACITY, FUSER)
-        native = not job.quantized or (job.config.hw.capability or 0) >= 10
-        yield from needs(job, RANK_CAPACITY, native, "Blackwell, for NCCL EP in FP8", "hw.name", *DISPATCH)
     else:
         grouped = getattr(m, FUSER) or m.moe_use_grouped_tensor
         yield from needs(job, RANK_CAPACITY, grouped, f"{FUSER} or moe_use_grouped_tensor", FUSER)

@@ -1,13 +1,13 @@
 """A CUDA graph must capture something, and nothing in it may wait for the host."""
 
 from train.checks.activations import IN_EXPERTS, recomputed
-from train.checks.dispatch import DISPATCH, HYBRIDEP, RANK_CAPACITY, counts_stay_on_device
+from train.checks.dispatch import DISPATCH, HYBRIDEP, RANK_CAPACITY
 from train.checks.layout import blocks
 from train.checks.problem import Way, conflict
 from train.checks.terms import Problems, excludes, is_set, is_stated, needs, off, reset, without
 from train.job import Job
 from train.layers import dispatcher
-from train.resolve.graphs import capturable_blocks, preprocess_reads_counts
+from train.resolve.graphs import capturable_blocks, counts_stay_on_device, preprocess_reads_counts
 from train.resolve.kernels import moe_stays_on_device
 
 IMPL, MODULES = "cuda_graph_impl", "cuda_graph_modules"
@@ -91,7 +91,7 @@ def iteration_can_be_captured(job: Job) -> Problems:
             "A graph of the whole iteration needs experts of a fixed size: hybridep or ncclep with "
             f"{RANK_CAPACITY}, or padding to capacity."
         )
-        can_switch = dispatcher(m) == "alltoall" and counts_stay_on_device(job)
+        can_switch = dispatcher(m) == "alltoall" and counts_stay_on_device(job, "hybridep")
         yield conflict([IMPL, *DISPATCH, RANK_CAPACITY], message, _NO_GRAPHS, HYBRIDEP if can_switch else {})
 
 

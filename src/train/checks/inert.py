@@ -1,10 +1,11 @@
 """A knob that does nothing without another is refused, where Megatron would ignore it."""
 
+import functools
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from train.checks.layout import CP, EP, ETP, GTP, PP, TP, VPP, blocks, expert_gtp
-from train.checks.problem import conflict, error
+from train.checks.problem import Way, conflict, error
 from train.checks.terms import Problems, is_set, is_stated, off
 from train.config import keys
 from train.config.megatron_fields import FIELDS
@@ -21,6 +22,7 @@ class _Switch(NamedTuple):
     what: str  # Completes "does nothing without".
     keys: str
     knobs: str  # A name that ends in _ is the start of several.
+    turn_on: Way | None = None  # Where that is what the user most likely meant.
 
 
 def _field(job: Job, name: str, knobs: str) -> _Switch:
@@ -70,14 +72,20 @@ def _expert_switches(job: Job) -> Iterator[_Switch]:
 
 def _precision_switches(job: Job) -> Iterator[_Switch]:
     m = job.megatron
-    yield _field(
-        job, "fp8", "fp8_recipe fp8_recipe_attrs fp8_param fp8_param_gather keep_fp8_transpose_cache"
+    yield _Switch(
+        m.fp8,
+        "fp8",
+        "fp8",
+        "fp8_recipe",
+        None if m.fp4 else {"fp8": "e4m3" if m.fp8_recipe == "mxfp8" else "hybrid"},
     )
+    yield _field(job, "fp8", "fp8_recipe_attrs fp8_param fp8_param_gather keep_fp8_transpose_cache")
     yield _field(job, "fp4", "fp4_")
     either = """first_last_layers_bf16 fp8_dot_product_attention fp8_output_proj keep_mtp_in_bf16 tp_only_amax_red
         moe_router_padding_for_quantization disable_parameter_transpose_cache quant_recipe"""
     yield _Switch(job.quantized, "FP8 or FP4", "fp8 fp4", either)
-    yield _field(job, "first_last_layers_bf16", "num_layers_at_")
+    ends = "first_last_layers_bf16"
+    yield _Switch(getattr(m, ends), ends, ends, "num_layers_at_", {ends: True} if job.quantized else None)
     delayed = "fp8_margin fp8_amax_ fp8_multi_head_attention"
     yield _Switch(job.precision == "fp8_ds", "FP8 with delayed scaling", "fp8 fp8_recipe", delayed)
     for name in ("fp8", "fp4"):
@@ -141,26 +149,33 @@ def _optimizer_switches(job: Job) -> Iterator[_Switch]:
     yield _Switch(m.optimizer != "sgd", "Adam", "optimizer", "adam_")
 
 
-def _matches(name: str, knobs: list[str]) -> bool:
-    return any(name == knob or (knob.endswith("_") and name.startswith(knob)) for knob in knobs)
+@functools.cache
+def _fields_named(knobs: str) -> frozenset[str]:
+    names = knobs.split()
+    starts = tuple(name for name in names if name.endswith("_"))
+    return frozenset(field for field in FIELDS if field in names or field.startswith(starts))
 
 
 def _was_meant(job: Job, name: str, switch: _Switch) -> bool:
-    """A model's or a precision's file is not at fault for a switch that somebody else turned off."""
+    """A model's or a precision's file, or a proxy, is not at fault for a switch that somebody else turned off."""
     tier = job.origin(name).tier
+    if tier == Tier.PROXY:
+        return False
     return tier > Tier.SELECTION or all(job.origin(key).tier <= tier for key in switch.keys.split())
 
 
 def knobs_take_effect(job: Job) -> Problems:
-    stated = [name for name in job.stated_fields if is_set(job, name) and is_stated(job, name)]
-    stated = [name for name in stated if name not in (EP, ETP, "mtp_num_layers")]
+    given = [name for name, value in job.stated_fields.items() if value is not None and is_set(job, name)]
+    stated = [name for name in given if is_stated(job, name) and name not in (EP, ETP, "mtp_num_layers")]
     topics = (_model_switches, _expert_switches, _precision_switches, _schedule_switches, _optimizer_switches)
     for switch in (switch for topic in topics for switch in topic(job) if not switch.is_on):
-        knobs = switch.knobs.split()
-        for name in [name for name in stated if _matches(name, knobs) and _was_meant(job, name, switch)]:
+        knobs = _fields_named(switch.knobs)
+        for name in [name for name in stated if name in knobs and _was_meant(job, name, switch)]:
             stated.remove(name)
             way = {name: None} if _is_nullable(name) else off(name)
-            yield conflict([name, *switch.keys.split()], f"{name} does nothing without {switch.what}.", way)
+            message = f"{name} does nothing without {switch.what}."
+            meant = switch.turn_on if job.origin(name).tier > Tier.RECIPE else None
+            yield conflict([name, *switch.keys.split()], message, meant or {}, way)
 
 
 def _is_nullable(name: str) -> bool:
@@ -173,7 +188,7 @@ def recipes_have_their_format(job: Job) -> Problems:
     """These recipes are Megatron's defaults, so only their origin shows that somebody wanted them."""
     for name, fmt in (("fp8", "hybrid"), ("fp4", "e2m1")):
         recipe = f"{name}_recipe"
-        if is_stated(job, recipe) and not (is_set(job, recipe) or is_stated(job, name)):
+        if is_stated(job, recipe) and not (is_set(job, recipe) or is_stated(job, name) or job.quantized):
             yield error([recipe, name], f"{recipe} quantizes nothing unless {name} is set.", {name: fmt})
 
 

@@ -42,6 +42,8 @@ def _count_fault(job: Job) -> str | None:
         return "With one pipeline stage there is no first or last stage to size."
     if job.config.model.hybrid_layer_pattern and parallel.vpp and parallel.pp > 1:
         return "A hybrid model takes its virtual stages from the bars of its pattern only."
+    if parallel.pp == 1:
+        return None
     held = sum(len(stage.layers) for stage in job.stages)
     if held != m.num_layers or any(stage.layers.start > stage.layers.stop for stage in job.stages):
         ranks = f"{parallel.pp} pipeline ranks" + f" of {parallel.vpp} virtual stages" * bool(parallel.vpp)
@@ -62,6 +64,8 @@ def split_is_whole(job: Job) -> Problems:
         *(problem for end in _ENDS for problem in excludes(job, end, *_ACCOUNTS)),
     ]:
         yield from clashes
+    elif len(job.layers) != m.num_layers or (parallel.pp == 1 and parallel.vpp):
+        return  # Other rules refuse these, and no stages can be counted before they are mended.
     elif m.num_layers + 2 * (not pattern) < parallel.pp * (parallel.vpp or 1):
         fewer = m.num_layers // parallel.pp
         shorter = resized(job, pp=next(n for n in divisors(parallel.pp) if n <= m.num_layers))

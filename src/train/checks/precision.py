@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from typing import Any
 
 from train.checks.layout import CP, ETP, PP, TP, blocks, expert_gtp, expert_tp, mamba_heads
 from train.checks.problem import Fix, conflict, error, warning
@@ -14,6 +15,7 @@ _OLDEST_GPU = {"fp8": 8.9, "fp8_ds": 8.9, "fp8_cs": 8.9, "fp8_sc": 9.0, "fp8_mx"
 _BLOCK = {"fp8_mx": 32, "nvfp4": 32}  # NVFP4 scales 16 values, and its GEMM steps over two such blocks.
 _FP8_ROWS = 16
 _TILE = 128  # MXFP8's scales are laid out in tiles of this many rows.
+_CONFIG_TYPE = "transformer_engine_config_type"
 _ENDS = ("num_layers_at_start_in_bf16", "num_layers_at_end_in_bf16")
 
 
@@ -86,7 +88,7 @@ def gathered_weights_fit(job: Job) -> Problems:
     m, reuse = job.megatron, "reuse_grad_buf_for_mxfp8_param_ag"
     gathers = job.precision == "fp8_mx" and m.fp8_param_gather
     yield from needs(job, reuse, gathers, "MXFP8 with fp8_param_gather", "fp8_recipe", "fp8_param_gather")
-    yield from excludes(job, reuse, "grad_buffer_offload")
+    yield from excludes(job, "grad_buffer_offload", reuse)
     if m.use_megatron_fsdp:
         first = m.megatron_fsdp_version == 1
         yield from needs(job, reuse, not first, "DDP or FSDP version 2", "use_megatron_fsdp")
@@ -212,6 +214,31 @@ def weights_fill_blocks(job: Job) -> Problems:
             yield conflict([name, *split, *_format(job)], message, {name: larger})
 
 
+def _is_usable(matcher: Any, configs: Any) -> bool:
+    if not (isinstance(matcher, dict) and isinstance(configs, dict)):
+        return False
+    config = configs.get(str(matcher.get("config")))
+    by_te = isinstance(config, dict) and isinstance(config.get("training_recipe"), dict)
+    return by_te and matcher.get("type") == "glob" and isinstance(matcher.get("pattern"), str)
+
+
+def module_recipes_are_usable(job: Job) -> Problems:
+    if not (recipe := job.megatron.quant_recipe):
+        return
+    matchers, configs = recipe.get("matchers"), recipe.get("configs")
+    listed = list(matchers.values()) if isinstance(matchers, dict) else []
+    enabled = [each for each in listed if not isinstance(each, dict) or each.get("enabled")]
+    if not enabled or not all(_is_usable(matcher, configs) for matcher in enabled):
+        message = (
+            "quant_recipe needs matchers, each with enabled: true, type: glob, a pattern, and the name of "
+            "one of its configs, which has a training_recipe."
+        )
+        yield error(["quant_recipe"], message, off("quant_recipe"))
+    elif not job.emulated and any(_CONFIG_TYPE not in configs[str(each["config"])] for each in enabled):
+        message = f"Each config of quant_recipe needs {_CONFIG_TYPE}: TEQuantizationParams."
+        yield error(["quant_recipe"], message, off("quant_recipe"))
+
+
 def can_be_emulated(job: Job) -> Problems:
     if not job.emulated:
         return
@@ -249,5 +276,6 @@ RULES = (
     attention_can_be_quantized,
     tokens_fill_blocks,
     weights_fill_blocks,
+    module_recipes_are_usable,
     can_be_emulated,
 )

@@ -34,7 +34,7 @@ def experts_can_be_chosen(job: Job) -> Problems:
         return
     if topk > experts:
         message = f"A token cannot choose {topk} of {experts} experts."
-        yield error([_TOPK, "num_moe_experts"], message, {_TOPK: max(experts // 2, 1)})
+        yield error([_TOPK, "num_moe_experts"], message, {_TOPK: max(experts // 2, min(experts, 2))})
     elif chosen and not groups:
         yield from requires(job, _CHOSEN, _GROUPS)
     elif chosen and not _groups_work(experts, topk, groups, chosen):
@@ -103,7 +103,7 @@ def _without_top_k(job: Job, kind: str) -> Problems:
 def capacity_is_sound(job: Job) -> Problems:
     factor, padded = "moe_expert_capacity_factor", "moe_pad_expert_input_to_capacity"
     if getattr(job.megatron, factor) is not None and getattr(job.megatron, factor) <= 0:
-        message = f"{factor} must be above 0, which would drop every token. Null means no limit."
+        message = f"{factor} must be above 0: at 0 every token is dropped. For no limit, use null."
         yield conflict([factor], message, off(factor))
     else:
         yield from requires(job, padded, factor)

@@ -57,6 +57,7 @@ def resolve(config: Config) -> Job:
     from train.resolve import recipe, untuned  # These consult the checks, which import the steps above.
 
     draft, complete = Draft(config), partial(recipe.give_way, derive=_derive)
+    recipe.list_model_changes(draft)
     proxy.adapt(draft, complete)
     untuned.choose_layout(draft, complete)
     return complete(draft)

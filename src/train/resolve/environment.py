@@ -27,6 +27,7 @@ def derive_environment(draft: Draft) -> None:
     _set(draft, "attention_backend sets it", **dict.fromkeys(ATTENTION_SWITCHES.values()))
     if not draft.on_gpu:
         _set(draft, "the job runs on the CPU", CUDA_VISIBLE_DEVICES="")
+        _set(draft, "spinning threads crawl on a busy machine", OMP_WAIT_POLICY="PASSIVE")
         return
     _kernels(draft)
     _allocator(draft)

@@ -1,6 +1,7 @@
 """Derive what a CUDA graph captures."""
 
 from train.config.megatron_fields import Fields
+from train.job import Job
 from train.layers import decoder_layers, dispatcher
 from train.resolve.draft import Draft
 from train.resolve.kernels import moe_stays_on_device
@@ -8,17 +9,33 @@ from train.resolve.kernels import moe_stays_on_device
 _RANK_CAPACITY = 1.5  # Times a rank's even share of the tokens. A step that overflows is run again.
 
 
+def _needs_op_fuser(m: Fields, dispatch: str) -> bool:
+    """Grouped tensors also keep token counts on the device, but only for gated experts behind HybridEP."""
+    return dispatch == "ncclep" or not m.gated_linear_unit
+
+
+def counts_stay_on_device(job: Job, dispatch: str) -> bool:
+    """Whether this dispatcher, GPU and precision have a grouped GEMM that reads its sizes on the GPU."""
+    capability = job.config.hw.capability or 0
+    if dispatch not in ("hybridep", "ncclep") or job.emulated or not 9 <= capability <= 11:
+        return False
+    if _needs_op_fuser(job.megatron, dispatch) and job.config.parallel.etp != 1:
+        return False
+    if capability >= 10:
+        return job.precision in ("bf16", "fp8_cs", "fp8_mx", "nvfp4")
+    return job.precision == "bf16" or (dispatch == "hybridep" and job.precision in ("fp8_cs", "fp8_sc"))
+
+
 def derive_static_experts(draft: Draft) -> None:
     """A graph of the whole iteration needs experts of a fixed size, which two dispatchers can give."""
     m = draft.megatron
     if m.cuda_graph_impl != "full_iteration" or m.moe_pad_expert_input_to_capacity:
         return
-    if not m.num_moe_experts or dispatcher(m) not in ("hybridep", "ncclep"):
+    if not (m.num_moe_experts and counts_stay_on_device(draft.job(), dispatcher(m))):
         return
     reason = "graphs=full_iteration needs experts of a fixed size"
     draft.derive("moe_expert_rank_capacity_factor", _RANK_CAPACITY, reason)
-    # Of the two ways to keep token counts on the device, only the op fuser suits NCCL EP and squared ReLU.
-    fuser = dispatcher(m) == "ncclep" or not m.gated_linear_unit or m.use_transformer_engine_op_fuser
+    fuser = m.use_transformer_engine_op_fuser or _needs_op_fuser(m, dispatcher(m))
     draft.derive("use_transformer_engine_op_fuser" if fuser else "moe_use_grouped_tensor", True, reason)
     offloads_experts = {"expert_fc1", "moe_act", "fused_group_mlp"} & set(m.offload_modules or ())
     stashes = m.moe_expert_rank_capacity_factor and not (offloads_experts or m.cpu_offloading)

@@ -35,6 +35,8 @@ def _derive_hybrid_depth(draft: Draft) -> None:
         "model.hybrid_layer_pattern"
     ):
         main = letters = "".join(islice(cycle(letters), depth))
+    elif depth and draft.tier("num_layers") < draft.tier("model.hybrid_layer_pattern"):
+        draft.rewrite("model.num_layers", max(len(letters), 1), "one for each letter of the pattern")
     if draft["model.mtp_num_layers"] and draft["model.mtp_hybrid_override_pattern"] and not prediction:
         prediction = "/".join([draft["model.mtp_hybrid_override_pattern"]] * draft["model.mtp_num_layers"])
     if prediction and not draft.is_stated("model.mtp_num_layers"):

@@ -38,6 +38,13 @@ _TUNED_FOR = {
 _MOST_ROUNDS = 100
 
 
+def list_model_changes(draft: Draft) -> None:
+    """A few recipes train a smaller model than the one named, which must not pass unseen."""
+    for key in ("model.num_layers", "model.first_dense_layers", "model.num_moe_experts"):
+        if draft.tier(key) == Tier.RECIPE and (whole := draft.settings[key].replaced):
+            draft.changes[key] = Change(key, whole.value, draft[key], "the recipe is for a cut-down model")
+
+
 def give_way(draft: Draft, derive: Callable[[Draft], Job]) -> Job:
     """Drop one conflicting value at a time, since each can take others with it."""
     if draft.context.tuned_recipe:
@@ -71,8 +78,10 @@ def _is_the_recipes(job: Job, way: Way) -> bool:
 
 def _yields(draft: Draft, job: Job, conflict: Conflict) -> bool:
     """A recipe that conflicts only with itself is not repaired, but refused."""
-    own = (Tier.DEFAULT, Tier.RECIPE)
-    if all(job.origin(key).tier in own and keys.canonical(key) not in draft.changes for key in conflict.keys):
+    involved = [*conflict.keys, *(key for key in draft.settings if key.startswith("parallel."))]
+    if not draft.changes and all(
+        job.origin(key).tier in (Tier.DEFAULT, Tier.DERIVED, Tier.RECIPE) for key in involved
+    ):
         return False
     way = next((way for way in conflict.ways if _is_the_recipes(job, way)), {})
     for key, value in way.items():

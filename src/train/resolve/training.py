@@ -13,6 +13,7 @@ def derive_schedule(draft: Draft) -> None:
 
 
 def derive_recompute(draft: Draft) -> None:
+    draft.fill("offload_modules", [], "Megatron spells no offloading as an empty list")
     if draft["recompute_granularity"] == "full":
         draft.derive("recompute_method", "uniform", "full recompute takes each layer alike")
         draft.derive("recompute_num_layers", 1, "full recompute takes one layer at a time")

@@ -1,0 +1,36 @@
+"""What a worker checks on its own node, before it waits for the other ranks or builds anything."""
+
+import shlex
+from collections.abc import Iterator
+from importlib import import_module
+from operator import attrgetter
+from pathlib import Path
+
+from train.checks import report
+from train.checks.dispatch import ALLTOALL, DISPATCH
+from train.checks.layout import EP
+from train.checks.libraries import needed_libraries, needs_rdma
+from train.checks.problem import Problem, error
+from train.errors import RunError
+from train.job import Job
+
+RDMA_DEVICES = Path("/sys/class/infiniband")
+
+
+def _problems(job: Job) -> Iterator[Problem]:
+    for library in needed_libraries(job):
+        try:
+            module = import_module(library.module)
+            if library.member:
+                attrgetter(library.member)(module)
+        except (ImportError, AttributeError, OSError, RuntimeError) as cause:
+            yield library.missing(f" ({cause})")
+    if needs_rdma(job) and not any(RDMA_DEVICES.glob("*")):
+        message = f"The experts span nodes, which this dispatcher joins by RDMA, and {RDMA_DEVICES} is empty."
+        yield error([*DISPATCH, EP], message, ALLTOALL)
+
+
+def probe_node(job: Job) -> None:
+    """Raises `RunError`. Megatron would notice only in the first step, or hang."""
+    if problems := report(list(_problems(job)), job):
+        raise RunError("\n".join(f"{each.message}\nfix: {shlex.join(each.fix)}" for each in problems))
