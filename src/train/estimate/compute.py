@@ -14,7 +14,7 @@ from train.estimate.shards import Matrix, Part, Share
 from train.estimate.state import gradient_bytes
 
 _KERNEL_SECONDS = 3e-6  # The device's own cost of starting and draining a kernel.
-_FROM_NATIVE_CODE = 0.25  # A launch in a loop over experts, against one that comes through Python.
+_FROM_NATIVE_CODE = 0.5  # A launch in a loop over experts, against one that comes through Python.
 _FSDP_HOOKS = 3  # It also attaches and releases each weight, in both passes.
 _SCAN_IN_PYTORCH = 6  # Times the traffic of mamba-ssm's kernels.
 
@@ -52,14 +52,14 @@ def _linear(s: Share, rates: Rates, matrix: Matrix, *recomputed_by: str) -> _Op:
     moved = values * (2 * narrow + size) + matrix.size * (2 * narrow + accumulating)
 
     grouped = "experts" in s.kernels or m.use_transformer_engine_op_fuser or m.moe_use_grouped_tensor
-    launches = 6.0
+    launches, for_each_expert = 6.0, 3
     if matrix.quantized:
         scans_first = s.job.precision in ("fp8_cs", "nvfp4")  # A pass finds the largest value.
         in_epilogue = matrix.routed and m.use_transformer_engine_op_fuser
         moved += values * (size * (1 + scans_first) + 2 * narrow) / (1 + in_epilogue)
-        launches += 4
+        launches, for_each_expert = launches + 4, for_each_expert + (8 if scans_first else 4)
     if matrix.routed and not grouped:
-        launches += matrix.copies * (launches - 3) * (_FROM_NATIVE_CODE if m.moe_grouped_gemm else 2)
+        launches += matrix.copies * for_each_expert * (_FROM_NATIVE_CODE if m.moe_grouped_gemm else 2)
     launches += matrix.copies * (_FSDP_HOOKS if m.use_megatron_fsdp else 1)  # Python sees each gradient.
     return _Op(math, moved, launches, recomputed_by)
 

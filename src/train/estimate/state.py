@@ -70,11 +70,12 @@ def _optimizer_bytes(s: Share, matrix: Matrix | None) -> tuple[float, float]:
     if in_kernel and main and not m.use_megatron_fsdp:
         remainders = m.store_param_remainders and m.main_params_dtype == "float32" and not quantized
         main = 2 if remainders else DTYPE_BYTES.get(m.main_params_dtype, 4)
-    updating = 4.0 * (gradient_bytes(s) < 4 and not in_kernel)
+    reads_any_dtype = in_kernel or (aware and m.use_megatron_fsdp)
+    updating = 4.0 * (gradient_bytes(s) < 4 and not reads_any_dtype)
     if not m.exp_avg_dtype == m.exp_avg_sq_dtype == "bfloat16":
         updating += sum(4 for size in moments if size < 4)
-    if quantized and not ("adam" in s.kernels and s.job.precision == "fp8_cs"):
-        updating += s.value_bytes
+    if quantized and not (m.use_megatron_fsdp or ("adam" in s.kernels and s.job.precision == "fp8_cs")):
+        updating += s.value_bytes  # All main weights are rounded before any is quantized.
     on_device = 1 - m.optimizer_offload_fraction if m.optimizer_cpu_offload else 1
     return (main + sum(moments[: _MOMENTS.get(m.optimizer, 2)])) * on_device, updating * on_device
 
