@@ -3,7 +3,7 @@
 version: 1
 overrides: >-
   hw=cpu proxy=tiny data=mock steps=12 seq_length=64 global_batch_size=8 micro_batch_size=8 optim.lr=2e-3
-  validation.batches=1
+  validation.batches=1 checkpoint.every=0
 thresholds:
   warmup_share: 0
   stray_steps: 0

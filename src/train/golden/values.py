@@ -46,7 +46,7 @@ def flaw(run: Run) -> str | None:
         for metric, value in line.items():
             if not math.isfinite(value):
                 return f"{metric} is {value} at step {line['step']}"
-    steps, wanted = {line["step"] for line in run.metrics}, run.settings.get("steps", 0)
+    steps, wanted = {int(line["step"]) for line in run.metrics}, run.settings.get("steps", 0)
     if run.status != "done":
         return f"the run is {run.status}, at step {max(steps, default=0)} of {wanted}"
     if not steps or steps != set(range(min(steps), wanted + 1)):

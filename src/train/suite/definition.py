@@ -13,8 +13,8 @@ from train.errors import ConfigError, nearest
 from train.golden.thresholds import Thresholds, thresholds
 from train.report.runs import read_stored
 
-_OF_A_RUN = {"overrides": (str,), "thresholds": (dict,), "minutes": (int, float)}
-_OF_A_SUITE = _OF_A_RUN | {"version": (int,), "needs": (str,), "runs": (dict,)}
+_OF_A_RUN: dict[str, tuple[type, ...]] = {"overrides": (str,), "thresholds": (dict,), "minutes": (int, float)}
+_OF_A_SUITE = _OF_A_RUN | {"version": (int,), "needs": (str,), "kinds": (dict,), "runs": (dict,)}
 _NAME = re.compile(r"\w[\w.-]*", re.ASCII)
 
 
@@ -76,13 +76,17 @@ def _checked(content: Any, types: dict[str, tuple[type, ...]], source: str) -> d
     return content
 
 
-def _entry(name: Any, stated: Any, shared: dict[str, Any], source: str) -> Entry:
+def _entry(name: Any, stated: Any, suite: dict[str, Any], source: str) -> Entry:
+    """A run takes the suite's keys, then those of each kind whose pattern its name matches, then its own."""
     if not isinstance(name, str) or not _NAME.fullmatch(name):
         raise ConfigError(f"{source}: a run's name is text of letters, digits, _, . and -.")
-    own = _checked({"overrides": stated} if isinstance(stated, str) else stated, _OF_A_RUN, source)
+    kinds = [kind for pattern, kind in suite.get("kinds", {}).items() if fnmatchcase(name, str(pattern))]
+    stronger = ({"overrides": each} if isinstance(each, str) else each for each in (*kinds, stated))
+    parts = [suite, *(_checked(each, _OF_A_RUN, source) for each in stronger)]
     try:
-        overrides = [word for part in (shared, own) for word in shlex.split(part.get("overrides", ""))]
+        overrides = [word for part in parts for word in shlex.split(part.get("overrides", ""))]
     except ValueError as error:
         raise ConfigError(f"{source}: the overrides cannot be split into words: {error}.") from None
-    limits = thresholds(shared.get("thresholds", {}) | own.get("thresholds", {}), source)
-    return Entry(name, overrides, limits, own.get("minutes", shared.get("minutes")))
+    limits = {key: value for part in parts for key, value in part.get("thresholds", {}).items()}
+    minutes = next((part["minutes"] for part in reversed(parts) if "minutes" in part), None)
+    return Entry(name, overrides, thresholds(limits, source), minutes)

@@ -83,11 +83,11 @@ def checked(request: Request, folder: Path) -> list[Trial]:
     for entry, trial in zip(request.entries, found, strict=True):
         with trials.survived(trial):
             config = request.compose(entry, *hardware)
-            if hardware and config.launcher.kind == "local":
-                raise ConfigError(
-                    f"{request.suite.name} needs a GPU like {request.suite.needs}, here or through Slurm."
-                )
             trial.job, stored = resolve(config), read_settings(folder / entry.name)
+            if hardware and (config.launcher.kind == "local" or not trial.job.on_gpu):
+                raise ConfigError(
+                    f"{request.suite.name} needs a GPU like {request.suite.needs}. Start it on one."
+                )
             if stored and not trials.holds(stored, trial.job):
                 raise ConfigError(
                     f"{folder} holds a run of this name with other settings. --fresh starts anew."
