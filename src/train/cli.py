@@ -155,7 +155,7 @@ def main(argv: Sequence[str]) -> int:
     if arguments.package and not arguments.cfg:
         raise ConfigError("--package chooses a part of what --cfg prints. Add --cfg job.")
     if arguments.shell_completion:
-        print(completion.respond(arguments.shell_completion))
+        print(completion.respond(arguments.shell_completion), end="")
     elif arguments.help:
         print(_help(Sources(user_folders(overrides, config_dir))))
     elif arguments.version:

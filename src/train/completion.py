@@ -11,39 +11,42 @@ from train.errors import ConfigError
 
 _FLAGS = ("--cfg", "--config-dir", "--help", "--info", "--multirun", "--package", "--version")
 
-# Bash splits words at `=` and `:`, and replaces only the last piece. Any other use of python is left to the
-# completer that it had before.
+# Both leave any other use of python to the completer that it had before.
+# Bash splits words at `=` and `:`, and replaces only the last piece.
 _BASH = r"""
 _hydratron_complete() {
-    local line=${COMP_LINE:0:COMP_POINT} word kept
-    if [[ ! $line =~ ^([^ ]+)\ +-m\ +train\  ]]; then
-        [[ -n $_hydratron_previous ]] && "$_hydratron_previous" "$@"
+    local line=${COMP_LINE:0:COMP_POINT}
+    if [[ ! $line =~ ^[^\ ]+\ +-m\ +train\  ]]; then
+        [[ -z $_hydratron_previous ]] || "$_hydratron_previous" "$@"
         return 0
     fi
-    word=${line##* }
-    [[ -n $ZSH_VERSION ]] || kept=${word%"$2"}
-    local IFS=$'\n'
-    COMPREPLY=($(COMP_LINE=$line "$1" -m train -sc query=bash 2>/dev/null))
-    COMPREPLY=("${COMPREPLY[@]#"$kept"}")
-    [[ -n ${COMPREPLY[0]} ]] || COMPREPLY=()
-    [[ -n $ZSH_VERSION || ${COMPREPLY[0]} != *[=./] ]] || compopt -o nospace 2>/dev/null
-    return 0
+    local word=${line##* }
+    mapfile -t COMPREPLY < <(COMP_LINE=$line "$1" -m train -sc query=bash 2>/dev/null)
+    COMPREPLY=("${COMPREPLY[@]#"${word%"$2"}"}")
+    [[ ${COMPREPLY[0]} != *[=./] ]] || compopt -o nospace
 }
+complete -p python &>/dev/null || _completion_loader python 2>/dev/null
 if [[ $(complete -p python 2>/dev/null) =~ -F\ ([^ ]+) && ${BASH_REMATCH[1]} != _hydratron_complete ]]; then
     _hydratron_previous=${BASH_REMATCH[1]}
 fi
 complete -o default -F _hydratron_complete python python3
 """
-_ZSH_AS_BASH = "autoload -Uz compinit bashcompinit; (( $+functions[compdef] )) || compinit; bashcompinit"
-_SCRIPTS = {
-    "install=bash": _BASH,
-    "install=zsh": _ZSH_AS_BASH + _BASH,
-    "uninstall=bash": """
-complete -r python python3
-[[ -z $_hydratron_previous ]] || complete -F "$_hydratron_previous" python python3
-unset -f _hydratron_complete
-""",
+_ZSH = r"""
+(( $+functions[compdef] )) || { autoload -Uz compinit && compinit }
+_hydratron_complete() {
+    if [[ $words[2] != -m || $words[3] != train ]] || (( CURRENT < 4 )); then
+        _python
+        return
+    fi
+    local -a found=(${(f)"$(COMP_LINE=$words[1,CURRENT] $words[1] -m train -sc query=bash 2>/dev/null)"})
+    (( $#found )) || { compset -P '*='; _files; return }
+    compadd -Q -S '' -- ${(M)found:#*[=./]}
+    compadd -Q -- ${found:#*[=./]}
+    return 0
 }
+compdef _hydratron_complete python python3
+"""
+_SCRIPTS = {"install=bash": _BASH, "install=zsh": _ZSH}
 REQUESTS = (*_SCRIPTS, "query=bash")
 
 
@@ -97,5 +100,5 @@ def _values(key: str) -> list[str]:
 
 def respond(request: str) -> str:
     if request == "query=bash":
-        return "\n".join(candidates(os.environ.get("COMP_LINE", "")))
+        return "".join(f"{each}\n" for each in candidates(os.environ.get("COMP_LINE", "")))
     return _SCRIPTS[request]

@@ -116,7 +116,12 @@ def test_unfinished_damaged_and_refused_runs_are_shown_beside_the_rest(runs):
 
 def test_runs_that_differ_only_in_a_file_are_told_apart(tmp_path):
     for name, width, origin in (("a", 1, "conf/model/a.yaml"), ("b", 2, "conf/model/b.yaml")):
-        store_run(tmp_path / name, {"derived": width, "width": width}, steps=1, origins={"width": origin})
+        store_run(
+            tmp_path / name,
+            {"derived": width, "width": width},
+            steps=1,
+            origins={"width": origin, "derived": "proxy=tiny: a smaller model"},
+        )
 
     assert causes(find_runs([tmp_path])) == ["width"]
 

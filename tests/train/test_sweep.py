@@ -110,7 +110,13 @@ def test_shared_text_reaches_each_job_byte_for_byte_and_whole_numbers_stay_whole
 
 def test_only_what_hydra_reads_as_a_sweep_varies():
     swept = ["model=glob(*)", "seed=range(3)", "graphs.modules=[attn],[mlp]", "data.split='9,1,0','8,2,0'"]
-    shared = ["data.paths=[a,b]", "checkpoint.load=/runs/lr=3e-4/0", "~env.A", "name='a,b'"]
+    shared = [
+        "data.paths=[a,b]",
+        "checkpoint.load=/runs/lr=3e-4/0",
+        "~env.A",
+        "name='a,b'",
+        "hydra.sweep.dir=a,b",
+    ]
 
     assert split([*swept, *shared]) == (shared, swept)
 

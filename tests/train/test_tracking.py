@@ -1,6 +1,7 @@
 import gzip
 import json
 import pickle
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -9,6 +10,7 @@ import pytest
 
 import train
 from ranks import BRIEF, train_in_forks
+from train.suite.definition import load
 
 
 def trace_events(path):
@@ -83,15 +85,15 @@ def test_what_would_record_nothing_is_refused_with_a_fix(overrides, key):
     assert train.plan(train.compose(*given, *problem.fix)).ok
 
 
-SMALL = ("model=llama3_8b", "proxy=tiny", "data=mock", "steps=4", "seq_length=1024", "global_batch_size=4",
-         "validation.every=0", "data.workers=0", "profile.steps=3", "logger=none")  # fmt: skip
+(LLAMA,) = load("hopper").select(["llama_graphs"])
+SMALL = [line for line in LLAMA.overrides if not line.startswith(("micro_batch_size=", "norm="))]
 
 
 @pytest.mark.gpu
 def test_a_sweeps_second_job_is_as_it_would_be_alone(tmp_path):
     """Transformer Engine reads its norm switch once a process, and the allocator's peak outlasts a model."""
     (tmp_path / "experiment").mkdir()
-    for name, size, cudnn in (("large", 4, "false"), ("small", 1, "true")):
+    for name, size, cudnn in (("large", 8, "false"), ("small", 4, "true")):
         content = f"# @package _global_\nmicro_batch_size: {size}\nnorm: {{cudnn: {cudnn}}}"
         (tmp_path / f"experiment/{name}.yaml").write_text(content)
     command = [sys.executable, "-m", "train", "-cd", tmp_path, *SMALL, "profile=trace"]
@@ -108,17 +110,17 @@ def test_a_sweeps_second_job_is_as_it_would_be_alone(tmp_path):
     first, second, alone = map(seen, ("sweep/0", "sweep/1", "alone"))
     assert second == (alone[0], alone[1], pytest.approx(alone[2], rel=1e-3))
     assert first[1] > second[1]
-    assert [
-        any("ln_tma" in k or ("cudnn" in k and "ln_" in k) for k in run[0]) for run in (first, second)
-    ] == [False, True]
+    cudnn_norms = [[k for k in run[0] if re.search("ln_tma_fwd|cudnn.*ln_fwd", k)] for run in (first, second)]
+    assert [bool(found) for found in cudnn_norms] == [False, True], sorted(second[0] - first[0])
 
 
 @pytest.mark.gpu
 def test_a_memory_snapshot_holds_the_steps_allocations_with_their_stacks():
-    result = train.run(train.compose(*SMALL, "profile=memory"), quiet=True)
+    result = train.run(train.compose(*SMALL, "profile=memory", "profile.steps=2"), quiet=True)
 
     assert result.ok, result.error
-    snapshot = pickle.loads((result.folder / "profile/step-3.rank-0.memory.pickle").read_bytes())
+    snapshot = pickle.loads((result.folder / "profile/step-2.rank-0.memory.pickle").read_bytes())
     allocations = [event for event in snapshot["device_traces"][0] if event["action"] == "alloc"]
     assert any("megatron" in frame["filename"] for event in allocations for frame in event["frames"])
-    assert sum(segment["total_size"] for segment in snapshot["segments"]) >= result.memory_gib * 2**30
+    peak = train.load_metrics(result).memory_gib[1] * 2**30
+    assert sum(segment["total_size"] for segment in snapshot["segments"]) >= peak

@@ -47,16 +47,18 @@ def _legend(index: int, run: Run) -> str:
 
 def _runs_table(runs: Sequence[Run]) -> str:
     keys, figures = causes(runs), figure_names(runs)
-    head = _cells("th", ["run", *keys, "status"]) + _cells("th", (FIGURES[n][0] for n in figures), "number")
+    head = _cells("th", ["run", "labels", *keys, "status"]) + _cells(
+        "th", (FIGURES[n][0] for n in figures), "number"
+    )
     rows = [
-        f'<tr data-run="{index}"><td class="name">{_legend(index, run)}</td>'
+        f'<tr data-run="{index}"><td class="name">{_legend(index, run)}</td><td>{_badges(run.labels)}</td>'
         + _cells("td", setting_cells(run, keys).values())
         + _cells("td", [run.status], "bad" if run.error else "")
         + _cells("td", (figure_text(run, name) for name in figures), "number")
-        + f"<td>{_badges(run.labels)}</td></tr>"
+        + "</tr>"
         for index, run in enumerate(runs)
     ]
-    return f"<table><thead><tr>{head}<th>labels</th></tr></thead><tbody>{''.join(rows)}</tbody></table>"
+    return f"<table><thead><tr>{head}</tr></thead><tbody>{''.join(rows)}</tbody></table>"
 
 
 def _meanings(runs: Sequence[Run]) -> str:

@@ -86,7 +86,8 @@ def _measured(metrics: list[dict[str, float]], gpus: int) -> dict[str, float]:
 
 
 def predicted(plan: Mapping[str, Any]) -> dict[str, float]:
-    names = ("tokens_per_s_per_gpu", "memory_gib")
+    """A job that cannot run has no speed, but its memory may be the reason."""
+    names = ("tokens_per_s_per_gpu", "memory_gib") if plan.get("ok") else ("memory_gib",)
     return {f"predicted_{name}": float(plan[name]) for name in names if plan.get(name) is not None}
 
 

@@ -10,7 +10,7 @@ from rich.table import Table
 from rich.text import Text
 
 from train.comparison import differing, essential, shareable
-from train.config.keys import spell
+from train.config.keys import canonical, spell
 from train.config.overrides import key_of
 from train.report.runs import Run
 
@@ -30,7 +30,6 @@ FIGURES = {
     "predicted_memory_gib": ("predicted GiB", "{:.1f}"),
 }
 _ONLY_ON_REQUEST = {"step_ms", "tokens_per_s_per_gpu"}
-_TYPED = re.compile(r"[+~]*[\w.]+=.*", re.DOTALL)
 _CONTROL = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 _COLOURS = {
     "done": "green",
@@ -68,6 +67,12 @@ def differences(runs: Sequence[Run]) -> list[str]:
     return differing([essential(run.settings) for run in runs if run.settings])
 
 
+def _is_typed(key: str, origin: str) -> bool:
+    """Whether the origin is an override of this very key, as `model=...` is of `model.name`."""
+    typed = canonical(key_of(origin))
+    return "=" in origin and (key in (typed, f"{typed}.name") or typed.startswith(f"{key}."))
+
+
 def causes(runs: Sequence[Run]) -> list[str]:
     """The differences that somebody typed, and as few others as tell the runs apart.
 
@@ -75,7 +80,7 @@ def causes(runs: Sequence[Run]) -> list[str]:
     """
     runs = [run for run in runs if run.settings]
     keys = differences(runs)
-    chosen = [key for key in keys if any(_TYPED.fullmatch(run.origins.get(key, "")) for run in runs)]
+    chosen = [key for key in keys if any(_is_typed(key, run.origins.get(key, "")) for run in runs)]
 
     def distinct(among: list[str]) -> int:
         return len({repr([run.settings.get(key) for key in among]) for run in runs})

@@ -87,7 +87,7 @@ class Multirun:
         return sorted(self.jobs, key=place)
 
     def subdir(self, trial: Trial) -> str | None:
-        return trial.folder and os.path.relpath(trial.folder, self.folder)
+        return os.path.relpath(trial.folder, self.folder) if trial.folder else None
 
     def record(self, varied: list[str], trial: Trial) -> dict[str, Any]:
         settings = {key_of(line): parse(line).value() for line in varied}

@@ -23,8 +23,9 @@ from train.errors import ConfigError
 
 def is_swept(line: str) -> bool:
     """What Hydra's grammar refuses is not: `compose` takes it as text, or says what is wrong with it."""
-    if key_of(line) == "data.split" and not set(line) & set("'\"("):
-        return False  # 98,2,0 is one split.
+    is_one_split = key_of(line) == "data.split" and not set(line) & set("'\"(")  # Such as 98,2,0.
+    if is_one_split or key_of(line) in ("hydra.run.dir", "hydra.sweep.dir"):
+        return False
     with suppress(HydraException):
         return parse(line).is_sweep_override()
     return False
