@@ -23,7 +23,7 @@ sizes:
   model.moe_ffn_hidden_size: 64
   model.moe_shared_expert_intermediate_size: 128
   model.moe_latent_size: 64
-  model.mamba_num_heads: 16
-  model.mamba_head_dim: 16
+  model.mamba_num_heads: 32
+  model.mamba_head_dim: 8
   model.mamba_state_dim: 16
   model.mamba_num_groups: 4

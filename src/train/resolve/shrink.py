@@ -8,6 +8,7 @@ from train.config import keys
 from train.config.origins import Tier
 from train.data import BYTE_VOCAB_SIZE
 from train.resolve.draft import Draft
+from train.resolve.layout import smallest_world
 
 _SMALLER = "a smaller model"
 _SMALLEST_VOCABULARY, _SHORTEST_SEQUENCE = 4096, 1024
@@ -63,7 +64,7 @@ def _reads_bytes(draft: Draft) -> bool:
 
 
 def _fit_batch_to_ranks(draft: Draft) -> None:
-    shares = max(draft["gpus"] // (draft["parallel.tp"] * draft["parallel.cp"]), 1)
+    shares = max((draft["gpus"] or smallest_world(draft)) // (draft["parallel.tp"] * draft["parallel.cp"]), 1)
     if not draft["parallel.vpp"]:  # Only virtual stages take micro-batches in groups.
         shares = max(shares // draft["parallel.pp"], 1)
     draft.adapt(
