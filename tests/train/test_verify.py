@@ -9,7 +9,7 @@ import pytest
 import train
 from ranks import run_ranks
 from train.cli import main
-from train.launch.result import conclude
+from train.launch.result import conclude, write_result
 from train.run_folder import claim_folder
 from train.verify import action
 from train.verify.sketch import SketchFiles
@@ -74,7 +74,7 @@ def _worker(folder, fault):
 
 def run_in_forks(config, quiet=True, fault=None):
     job, folder = train.plan(config).job, claim_folder(config)
-    folder.logs.mkdir()
+    folder.logs.mkdir(exist_ok=True)
     folder.write_job(job)
     return conclude(job, folder, max(run_ranks(job.gpus, _worker, folder, fault, env=job.env)))
 
@@ -128,6 +128,21 @@ def test_a_run_that_dies_fails(verify):
     assert "nan at step 3" in report["error"]
 
 
+def test_under_slurm_it_waits_for_each_run(tmp_path, monkeypatch):
+    queued = {}
+
+    def submit(config, quiet):
+        job, folder = train.plan(config).job, claim_folder(config)
+        queued[folder.path] = config
+        return write_result(job, folder, "submitted", job_id="7")
+
+    monkeypatch.setattr(action, "run", submit)
+    monkeypatch.setattr(action, "wait", lambda path: run_in_forks(queued.pop(path)))
+
+    assert main([*SMALL, OVERLAP, "steps=1", "launcher=slurm", f"hydra.run.dir={tmp_path}"]) == 0
+    assert not queued
+
+
 def test_every_layout_records_the_same_gradients():
     def gradients(*overrides):
         config = train.compose(*SMALL, "steps=1", *overrides)
@@ -148,7 +163,7 @@ def test_every_layout_records_the_same_gradients():
 @pytest.mark.parametrize(
     ("override", "cause"),
     [
-        ("launcher=slurm", "launcher=local"),
+        ("launcher.dry_run=true", "launcher.dry_run=false"),
         ("verify.hold_steps=200", "verify.steps=201"),
         ("verify.tolerances.fp32.loss=-1", "verify.tolerances.fp32.loss"),
         ("+verify.tolerances.fp32.los=0.1", "gradient_size"),

@@ -88,8 +88,8 @@ def test_a_twin_that_fails_gives_no_verdict():
 @pytest.mark.parametrize(
     "overrides",
     [
-        ("model=deepseek_v3", "hw=gb300", "precision=fp8_mx"),
-        ("model=llama3_8b", "hw=gb200", "precision=nvfp4"),
+        ("model=deepseek_v3", "hw=gb200", "precision=fp8_mx"),
+        ("model=llama3_8b", "hw=gb200", "precision=nvfp4"),  # fits in BF16 only by recomputing
         ("model=nemotron_3_super", "hw=b200", "precision=nvfp4", "proxy=tiny"),
     ],
 )

@@ -7,9 +7,10 @@ from rich.console import Console
 
 from train.config.origins import Tier
 from train.config.schema import Config
-from train.errors import ConfigError
+from train.errors import ConfigError, RunError
 from train.job import Job
-from train.launch import accepted, run
+from train.launch import accepted, run, wait
+from train.nodes import torchrun_world_size
 from train.planning import plan
 from train.run_folder import FORMAT_VERSION, RunFolder, claim_folder, write_json
 from train.verify import report
@@ -33,7 +34,13 @@ def main(config: Config) -> int:
         name = {0: "given", len(ladder.knobs): "plain"}.get(knobs_off, f"{knobs_off}-off")
         lower = with_values(ladder.configs[knobs_off], {"verify.steps": steps})
         context = replace(lower.context, run_dir=folder.path / name, run_dir_chosen=False)
+        console.print(f"Training {name} for {steps} steps.")
         result = run(replace(lower, context=context), quiet=True)
+        if result.status == "submitted":
+            console.print(f"Waiting for Slurm job {result.job_id}.")
+            result = wait(result.folder)
+        if result.status == "stopped":
+            raise RunError(f"The run {name} was stopped, so there is no verdict.")
         return read_record(RunFolder(result.folder), job, result.error)
 
     verdict = judge(train, ladder.knobs, tolerance, config.steps, config.verify.window, config.verify.search)
@@ -52,11 +59,10 @@ def main(config: Config) -> int:
 
 def prepare(config: Config) -> Config:
     """The first steps of the job, on its own schedule, without what would make two runs differ by chance."""
-    if config.launcher.kind == "slurm":
-        raise ConfigError(
-            "action=verify waits for each of its runs, so it cannot use launcher=slurm. "
-            "Run it on one node with launcher=local, and with proxy=node for a larger job."
-        )
+    if torchrun_world_size():
+        raise ConfigError("action=verify starts its own runs. Leave torchrun out, or use launcher=slurm.")
+    if config.launcher.dry_run:
+        raise ConfigError("action=verify needs the results of its runs. Set launcher.dry_run=false.")
     job = plan(config).job
     verify, optim = config.verify, job.config.optim
     asked = job.origin("verify.steps").tier > Tier.DEFAULT

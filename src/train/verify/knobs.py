@@ -1,15 +1,19 @@
 """The settings that make a run fast, and the ladder of configs that leads from the given one to its twin."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
+from train.checks import check
+from train.checks.memory import TOLERANCE
+from train.checks.planning import is_estimable
 from train.config import keys
 from train.config.megatron_fields import FIELDS
 from train.config.origins import Tier, put
 from train.config.schema import Config
 from train.errors import ConfigError
+from train.estimate.memory import fits
 from train.job import Job
-from train.planning import Plan, plan
+from train.resolve import resolve
 from train.resolve.draft import Draft
 
 # Each group goes back to Megatron's defaults as one, and comes before those that it depends on.
@@ -47,6 +51,13 @@ _MEGATRON_KNOBS = """
     recompute_granularity recompute_modules recompute_method recompute_num_layers
 """
 _QUANTIZATION = ("fp8", "fp4", "first_last_layers_bf16", "quant_recipe", "moe_router_padding_for_")
+# For a twin that would not fit otherwise. It changes no number.
+_FULL_RECOMPUTE = {
+    "recompute_granularity": "full",
+    "recompute_method": "uniform",
+    "recompute_num_layers": 1,
+    "recompute_modules": None,
+}
 # What makes two runs the same experiment.
 _SHARED = (
     "model.",
@@ -122,40 +133,61 @@ def _precision_knob(job: Job) -> Knob | None:
 
 def build_ladder(config: Config) -> Ladder:
     """The precision goes last, so that it is blamed only when nothing else is left."""
-    given = plan(config).job
-    taken, configs, waiting, precision = [], [config], knobs_of(given), _precision_knob(given)
+    given = resolve(config)
+    precision = _precision_knob(given)
+    if precision is None:
+        return _descend(config, given, None)
+    for last in (precision, replace(precision, off=precision.off | _FULL_RECOMPUTE)):
+        ladder = _descend(config, given, last)
+        twin, lowest = _switch_off(ladder.configs[-1], last, given)
+        if not _errors(twin) and _fits(twin):
+            # Some, such as quantized weights, go with the precision.
+            left_on = [k for k in ladder.left_on if any(_is_on(twin, *item) for item in k.off.items())]
+            return Ladder([*ladder.knobs, last], [*ladder.configs, lowest], left_on)
+        if last is precision:
+            cause = " ".join(_errors(twin)) or "It does not fit in memory."
+    raise ConfigError(
+        f"The BF16 twin of this job cannot run. {cause} Try a smaller micro_batch_size, or a proxy."
+    )
+
+
+def _descend(config: Config, given: Job, precision: Knob | None) -> Ladder:
+    """Switch off every knob but the precision, as far as the job, and later its twin, still run."""
 
     def twin_fits(config: Config) -> bool:
-        problems = _switch_off(config, precision, given)[0].problems if precision else []
-        return not any("memory" in problem.keys and problem.severity == "error" for problem in problems)
+        return precision is None or _fits(_switch_off(config, precision, given)[0])
 
+    taken, configs, waiting = [], [config], knobs_of(given)
     for _ in range(2):  # A knob that cannot go off yet gets another chance after the others.
         for knob in list(waiting):
-            planned, lower = _switch_off(configs[-1], knob, given)
-            if planned.ok and (twin_fits(lower) or not twin_fits(configs[-1])):
+            job, lower = _switch_off(configs[-1], knob, given)
+            if not _errors(job) and _fits(job) and (twin_fits(lower) or not twin_fits(configs[-1])):
                 waiting.remove(knob)
                 taken.append(knob)
                 configs.append(lower)
-    if precision is None:
-        return Ladder(taken, configs, waiting)
-    planned, twin = _switch_off(configs[-1], precision, given)
-    if not planned.ok:
-        cause = next(problem.message for problem in planned.problems if problem.severity == "error")
-        raise ConfigError(f"The BF16 twin of this job cannot run: {cause} Verify it under a proxy.")
-    return Ladder([*taken, precision], [*configs, twin], waiting)
+    return Ladder(taken, configs, waiting)
 
 
-def _switch_off(config: Config, knob: Knob, given: Job) -> tuple[Plan, Config]:
+def _errors(job: Job) -> list[str]:
+    return [problem.message for problem in check(job) if problem.severity == "error"]
+
+
+def _fits(job: Job) -> bool:
+    """As a plan judges it, without the plan's search for fixes."""
+    return not (job.config.plan.check_memory and is_estimable(job)) or fits(job, 1 + TOLERANCE)
+
+
+def _switch_off(config: Config, knob: Knob, given: Job) -> tuple[Job, Config]:
     """Also undoes what the resolver would now derive otherwise: another depth, say, or another fast path."""
     config = with_values(config, knob.off)
-    planned = plan(config)
-    job = planned.job
+    job = resolve(config)
     drifted = {k: v for k, v in given.values.items() if k.startswith(_SHARED) and job.values[k] != v}
     if job.padded_vocab_size != given.padded_vocab_size:
         drifted["model.make_vocab_size_divisible_by"] = given.padded_vocab_size
     for group in [*_groups(given), {"kernels.fused": False}]:
-        drifted |= {k: off for k, off in group.items() if _is_on(job, k, off) and not _is_on(given, k, off)}
+        switched_on = [k for k, off in group.items() if _is_on(job, k, off) and not _is_on(given, k, off)]
+        drifted |= {key: group[key] for key in switched_on if key not in knob.off}
     if not drifted:
-        return planned, config
+        return job, config
     config = with_values(config, drifted)
-    return plan(config), config
+    return resolve(config), config

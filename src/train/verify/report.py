@@ -25,6 +25,8 @@ def introduce(ladder: Ladder, console: Console) -> None:
     names = ", ".join(knob.name for knob in ladder.knobs)
     alone = "No fast setting is on, so this only shows whether the run repeats itself."
     console.print(Text(f"The plain twin runs without: {names}" if names else alone))
+    if any(knob.off.get("recompute_granularity") for knob in ladder.knobs):
+        console.print("To fit in memory in BF16, it recomputes every layer.")
     if ladder.left_on:
         names = ", ".join(knob.name for knob in ladder.left_on)
         console.print(Text(f"Not verified, since the twin cannot run without them: {names}", "yellow"))
