@@ -57,7 +57,8 @@ def compose(*overrides: str, config_dir: str | os.PathLike[str] | None = None) -
     settings = _typed(_merge(entries))
     values = {key: setting.value for key, setting in settings.items()}
     run_dir, chosen = _run_dir(values, layers, given, sources)
-    context = Context(settings, here, recipe and recipe.name, overrides, tuple(folders), run_dir, chosen)
+    name = recipe.name if recipe else None
+    context = Context(settings, here, name, overrides, tuple(folders), run_dir, chosen)
     return replace(keys.build(Config, keys.nest(values)), context=context)
 
 

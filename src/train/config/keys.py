@@ -157,7 +157,7 @@ def override(key: str, value: Any) -> str:
 
 
 def flatten(section: Any, prefix: str = "") -> dict[str, Any]:
-    values = {}
+    values: dict[str, Any] = {}
     for name in _members(type(section)):  # type: ignore[arg-type]
         value = getattr(section, name)
         if prefix + name in OPEN_SECTIONS:

@@ -18,8 +18,9 @@ class Field:
     default: Any
 
 
-def _field(configs: list[str], default: Any, **kind: Any) -> Field:
-    return Field(tuple(configs), Kind(**{name: tuple(values) for name, values in kind.items()}), default)
+def _field(configs: list[str], default: Any, **kind: list[Any]) -> Field:
+    types, items, options = (tuple(kind.get(name, ())) for name in ("types", "items", "options"))
+    return Field(tuple(configs), Kind(types, items, options), default)
 
 
 FIELDS = {name: _field(**row) for name, row in json.loads(TABLE.read_text()).items()}
