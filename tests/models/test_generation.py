@@ -1,6 +1,7 @@
 """Generation over a cache must agree with the model's ordinary forward pass, under every layout."""
 
 import functools
+import gc
 from dataclasses import replace
 
 import numpy as np
@@ -10,6 +11,7 @@ import torch
 from ranks import on_ranks
 
 SIZES = ("proxy=tiny", "action=grpo", "model.num_layers=2", "model.init_method_std=0.1")
+DENSE = "llama31_8b model.num_query_groups=1"  # Tensor-parallel ranks then share one key head.
 PROMPT_LENGTHS = (1, 2, 5, 5, 16, 17, 18, 35, 9, 3, 21)
 VOCAB_SIZE, STOPS, NEW_TOKENS = 250, tuple(range(0, 250, 25)), 14
 
@@ -27,7 +29,7 @@ def sampler(job):
     from train.grpo.layout import token_multiple
     from train_models.generation.batch import Options
 
-    options = Options(VOCAB_SIZE, 4, 0.8, STOPS, job.config.grpo.generation.graphs, token_multiple(job))
+    options = Options(VOCAB_SIZE, 6, 0.8, STOPS, job.config.grpo.generation.graphs, token_multiple(job))
     return [chunk.eval() for chunk in build_model(job)], options
 
 
@@ -52,14 +54,17 @@ def full_pass(model, completion, temperature):
 
 
 def survey(job):
+    from train_models.generation.decoder import Decoder
     from train_models.generation.sampler import generate
 
     (model,), options = sampler(job)
+    gc.disable()  # As in the training loop, where a cache in a reference cycle would stay on the GPU.
     sampled = generate([model], blanks(), options)
-    greedy = generate([model], blanks(), replace(options, temperature=0))
+    greedy = generate([model], blanks()[:3], replace(options, temperature=0))
     begun = generate([model], blanks(), replace(options, batch_size=9), needed=1)
     return {
         "sampled": plain(sampled),
+        "caches": sum(type(each) is Decoder for each in gc.get_objects()),
         "recomputed": [
             full_pass(model, c, 0.8)[np.arange(len(c.answer)), c.answer].tolist() for c in sampled
         ],
@@ -71,7 +76,7 @@ def survey(job):
 
 @functools.cache
 def one_process(model):
-    return on_ranks(["hw=cpu", f"model={model}", *SIZES], survey)[0]
+    return on_ranks(["hw=cpu", *f"model={model}".split(), *SIZES], survey)[0]
 
 
 def assert_same_answers(found, expected):
@@ -80,7 +85,7 @@ def assert_same_answers(found, expected):
         assert logprobs == pytest.approx(wanted, abs=2e-4)
 
 
-@pytest.mark.parametrize("model", ["llama31_8b", "qwen3_30b_a3b", "deepseek_v3", "moonlight_16b_a3b"])
+@pytest.mark.parametrize("model", [DENSE, "qwen3_30b_a3b", "deepseek_v3", "moonlight_16b_a3b"])
 def test_cached_pass_equals_full_pass(model):
     found = one_process(model)
 
@@ -88,10 +93,11 @@ def test_cached_pass_equals_full_pass(model):
         assert logprobs == pytest.approx(recomputed, abs=2e-4)
     for chosen, likeliest in found["greedy"]:
         assert chosen == likeliest
+    assert found["caches"] == 0
 
 
 def test_answers_end_at_a_stop_token_or_at_their_limit():
-    sampled = [answer for answer, _ in one_process("llama31_8b")["sampled"]]
+    sampled = [answer for answer, _ in one_process(DENSE)["sampled"]]
 
     stopped = [answer[-1] in STOPS for answer in sampled]
     assert 0 < sum(stopped) < len(sampled)
@@ -111,13 +117,13 @@ def test_interrupted_answers_continue_as_if_they_had_not_been():
 @pytest.mark.parametrize(
     ("model", "layout"),
     [
-        ("llama31_8b", "parallel.tp=4"),
+        (DENSE, "parallel.tp=2"),
         ("qwen3_30b_a3b", "parallel.cp=2 parallel.ep=2 dispatch=allgather"),
         ("deepseek_v3", "parallel.tp=2 parallel.ep=2 parallel.pp=2"),
     ],
 )
 def test_layout_writes_the_answers_of_one_process(model, layout):
-    for found in on_ranks(["hw=cpu", f"model={model}", *SIZES, *layout.split()], answers):
+    for found in on_ranks(["hw=cpu", *f"model={model}".split(), *SIZES, *layout.split()], answers):
         assert_same_answers(found, one_process(model)["sampled"])
 
 

@@ -50,6 +50,12 @@ def test_updates_and_batch_follow_from_each_other():
     by_batch, by_updates = plan("global_batch_size=32").job, plan("grpo.updates_per_step=4").job
 
     assert by_batch.config.grpo.updates_per_step == 4 and by_updates.global_batch_size == 32
+    over_a_recipe = plan("experiment=grpo/llama31_8b_2n8g global_batch_size=256").job
+    assert over_a_recipe.config.grpo.updates_per_step == 8
+
+
+def test_a_misspelt_preset_is_reported_not_raised():
+    assert "Did you mean optim.lr?" in plan("grpo.presets.always.optim.lrr=1").problems[0].message
 
 
 def test_presets_replace_a_model_files_values_but_not_the_users():

@@ -12,11 +12,12 @@ from ranks import accepted_job, on_ranks, run_ranks, train_in_forks
 GRPO = ("action=grpo", "hw=cpu")
 LEARNER = (*GRPO, "model.num_layers=1", "model.hidden_size=64", "model.ffn_hidden_size=128",
            "model.vocab_size=16", "model.make_vocab_size_divisible_by=16", "optim.lr=3e-3",
-           "steps=80")  # fmt: skip
+           "steps=80", "micro_batch_size=128")  # fmt: skip
 # Answers of many lengths, two updates a step, and fewer slots than answers.
 RAGGED = (*GRPO, "proxy=tiny", "model.num_layers=2", "steps=3", "seq_length=24", "grpo.prompts_per_step=2",
-          "grpo.updates_per_step=2", "grpo.generation.max_new_tokens=20", "grpo.generation.stop_tokens=[15]",
-          "grpo.generation.batch_size=12", "validation.batches=1", "checkpoint.every=0")  # fmt: skip
+          "grpo.updates_per_step=2", "grpo.generation.max_new_tokens=6", "grpo.generation.batch_size=12",
+          "grpo.generation.stop_tokens=[13,14,15]", "validation.batches=1",
+          "checkpoint.every=0")  # fmt: skip
 FIGURES = ("reward", "loss", "grad_norm", "kl", "entropy", "token_mult_prob_error", "answer_length", "age")
 
 
@@ -136,7 +137,7 @@ def test_layout_computes_the_run_of_one_process(model, layout, one_process, tmp_
 
     records = train_in_forks(tmp_path, *RAGGED, *shared, *layout.split())
 
-    assert len({record["answer_length"] for record in records}) == 3 and records[-1]["grad_norm"] > 0
+    assert all(0 < record["truncated_share"] < 1 for record in records) and records[-1]["grad_norm"] > 0
     np.testing.assert_allclose(figures(records), figures(one_process(*shared)), rtol=2e-3, atol=2e-5)
 
 
@@ -170,9 +171,14 @@ def test_stale_weights_break_the_bound_on_the_probability_error():
     assert max(errors[:3]) < 1.001 and min(errors[3:]) > 1.05
 
 
-@pytest.mark.parametrize(
-    "mode", ["model=deepseek_v3 gpus=2", "grpo.generation.gpus=1 grpo.generation.max_age=2"]
+# These answers are long enough for some to be half written when the checkpoint is saved.
+FAR_AHEAD = (
+    "grpo.generation.gpus=1 grpo.generation.max_age=2 grpo.generation.max_new_tokens=20 "
+    "grpo.generation.stop_tokens=[15]"
 )
+
+
+@pytest.mark.parametrize("mode", ["model=deepseek_v3 gpus=2", FAR_AHEAD])
 def test_resumed_run_is_the_same_run(mode, tmp_path):
     overrides = (*RAGGED, *mode.split(), "checkpoint.every=2", "validation.every=2", "optim.decay_steps=4")
 

@@ -1,5 +1,6 @@
 """Derive what a GRPO run needs: first what the shared steps read, and last what follows from them."""
 
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -20,9 +21,8 @@ def derive_grpo(draft: Draft) -> None:
     draft.fill("grpo.enabled", asks_for_grpo(draft.settings), "the action and the grpo keys")
     if not draft["grpo.enabled"]:
         return
-    for key in list(draft.settings):
-        draft.drop(key, "tuned for pretraining")
-    _apply_presets(draft)
+    with suppress(ConfigError):  # The checks report it.
+        _apply_presets(draft)
     if draft["proxy.kind"] != "none":
         _shrink(draft)
     _derive_batch(draft)
@@ -31,24 +31,24 @@ def derive_grpo(draft: Draft) -> None:
         draft.fill("optim.decay_steps", draft["optim.warmup_steps"] + 1, "the run ends within its warm-up")
 
 
-def _apply_presets(draft: Draft) -> None:
-    applies = {
-        "always": True,
-        "experts": draft["model.num_moe_experts"],
-        "builtin_task": not draft["grpo.prompts"],
-    }
-    source, values = "from grpo.presets", dict[str, Any]()
-    for name, preset in draft["grpo.presets"].items():
+def preset_values(presets: dict[str, Any], experts: bool, builtin_task: bool) -> dict[str, Any]:
+    """Raises `ConfigError` for a key or a value that does not exist."""
+    applies = {"always": True, "experts": experts, "builtin_task": builtin_task}
+    source, values = "from grpo.presets", {}
+    for name, preset in presets.items():
         if name not in applies:
             raise ConfigError(f"There is no key grpo.presets.{name}. The presets are {', '.join(applies)}.")
-        if applies[name]:
-            values |= {
-                key: keys.checked(key, value, source) for key, value in keys.leaves("", preset, source)
-            }
-    for key, value in values.items():
+        for key, value in keys.leaves("", preset, source) if applies[name] else ():
+            values[key] = keys.checked(key, value, source)
+    return values
+
+
+def _apply_presets(draft: Draft) -> None:
+    experts, builtin_task = bool(draft["model.num_moe_experts"]), not draft["grpo.prompts"]
+    for key, value in preset_values(draft["grpo.presets"], experts, builtin_task).items():
         if draft.tier(key) < Tier.RECIPE:
             draft.rewrite(key, value, "GRPO's default")
-        elif draft.tier(key) == Tier.PROXY and applies["builtin_task"]:
+        elif draft.tier(key) == Tier.PROXY and builtin_task:
             draft.adapt(key, value, "what suits the built-in task")
 
 
@@ -72,19 +72,15 @@ def _shrink(draft: Draft) -> None:
 
 def _derive_batch(draft: Draft) -> None:
     """`global_batch_size` is the answers in one update."""
-    answers, tier = (
-        draft["grpo.prompts_per_step"] * draft["grpo.answers_per_prompt"],
-        draft.tier("global_batch_size"),
-    )
+    answers = draft["grpo.prompts_per_step"] * draft["grpo.answers_per_prompt"]
+    tier, updates = draft.tier("global_batch_size"), "grpo.updates_per_step"
     if tier > Tier.RECIPE and tier != Tier.PROXY:
-        updates = max(answers // draft["global_batch_size"], 1)
-        draft.fill("grpo.updates_per_step", updates, "the step's answers over global_batch_size")
+        draft.drop(updates, "it follows from global_batch_size", up_to=Tier(tier - 1))
+        draft.fill(updates, max(answers // draft["global_batch_size"], 1), "answers over global_batch_size")
         return
-    draft.fill("grpo.updates_per_step", 1, "no global_batch_size is set")
+    draft.fill(updates, 1, "no global_batch_size is set")
     change = draft.adapt if tier == Tier.PROXY else draft.rewrite
-    change(
-        "global_batch_size", max(answers // draft["grpo.updates_per_step"], 1), "the answers in one update"
-    )
+    change("global_batch_size", max(answers // draft[updates], 1), "the answers in one update")
 
 
 def _absolute(path: str) -> str:
@@ -126,10 +122,11 @@ def derive_generation(draft: Draft) -> None:
 def _summary(job: Job) -> str:
     grpo, wanted = job.config.grpo, job.config.grpo.generation
     own = f"ranks of their own (TP {wanted.tp}, PP {wanted.pp}, EP {wanted.ep})"
+    lag = f", with weights that lag by up to {wanted.max_age}" if wanted.max_age else ""
     return (
-        f"A GRPO step has {grpo.prompts_per_step} prompts x {grpo.answers_per_prompt} answers, and "
-        f"{grpo.updates_per_step} update(s). Answers come from {own if wanted.gpus else 'the trainers'}, "
-        f"{wanted.batch_size} at once on each copy of the model, up to {wanted.max_age} step(s) old."
+        f"A GRPO step trains on {grpo.prompts_per_step} prompts x {grpo.answers_per_prompt} answers, "
+        f"{job.global_batch_size} in each update. They come from {own if wanted.gpus else 'the trainers'}, "
+        f"{wanted.batch_size} at once on each copy of the model{lag}."
     )
 
 

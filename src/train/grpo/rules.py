@@ -11,8 +11,9 @@ from pathlib import Path
 
 from train.checks.problem import Problem, Rule, error, warning
 from train.checks.terms import is_set, off, round_up
+from train.errors import ConfigError
 from train.grpo import counting, layout
-from train.grpo.resolve import graph_obstacle
+from train.grpo.resolve import graph_obstacle, preset_values
 from train.grpo.user_files import lines_of, parse_record
 from train.job import Job
 
@@ -47,9 +48,15 @@ def action_is_grpo(job: Job) -> Problems:
     if action == "grpo" and not enabled:
         yield error(["grpo.enabled"], "action=grpo needs it.", {"grpo.enabled": True})
     if enabled and action not in ("grpo", "plan", "export", "prepare"):
-        yield error(
-            ["action", "grpo.enabled"], f"action={action} makes no use of GRPO's keys.", ["action=grpo"]
-        )
+        message = f"action={action} makes no use of GRPO's keys."
+        yield error(["action", "grpo.enabled"], message, ["action=grpo"])
+
+
+def presets_exist(job: Job) -> Problems:
+    try:
+        preset_values(job.config.grpo.presets, experts=True, builtin_task=True)
+    except ConfigError as fault:
+        yield error([], str(fault))
 
 
 def engine_can_generate(job: Job) -> Problems:
@@ -70,9 +77,8 @@ def engine_can_generate(job: Job) -> Problems:
         if job.values.get(key, value) != value:
             yield error([key], f"GRPO does not support this value of {key}: {reason}.", {key: value})
     if config.model.hybrid_layer_pattern:
-        yield error(
-            ["model.hybrid_layer_pattern"], "GRPO's sampler has no cache for hybrid models.", ["model=small"]
-        )
+        message = "GRPO's sampler has no cache for hybrid models."
+        yield error(["model.hybrid_layer_pattern"], message, ["model=small"])
     if job.precision == "fp8_ds" and config.grpo.generation.gpus:
         message = "Delayed scales are learnt in training, so generators with GPUs of their own have none."
         yield error(["fp8_recipe", "grpo.generation.gpus"], message, ["precision=fp8_sc"])
@@ -143,10 +149,8 @@ def task_is_whole(job: Job) -> Problems:
     if not grpo.prompts:
         for key in (key for key in ("grpo.reward", "grpo.validation_prompts") if job.values[key]):
             yield error([key, "grpo.prompts"], f"{key} goes with a file in grpo.prompts.", {key: None})
-        for key, least in {
-            "model.vocab_size": counting.VOCAB_SIZE,
-            "seq_length": counting.SEQ_LENGTH,
-        }.items():
+        needs = {"model.vocab_size": counting.VOCAB_SIZE, "seq_length": counting.SEQ_LENGTH}
+        for key, least in needs.items():
             if job.values[key] < least:
                 yield error([key], f"The built-in task needs at least {least}.", {key: round_up(least, 8)})
         return
@@ -197,16 +201,15 @@ def _reward_fault(name: str) -> str | None:
     return None
 
 
+_OF_A_GRPO_JOB = (
+    presets_exist, engine_can_generate, loss_is_sound, updates_cover_the_answers, generators_fit,
+    task_is_whole,
+)  # fmt: skip
+
+
 def grpo_can_run(job: Job) -> Problems:
-    if job.config.grpo.enabled:
-        for rule in (
-            engine_can_generate,
-            loss_is_sound,
-            updates_cover_the_answers,
-            generators_fit,
-            task_is_whole,
-        ):
-            yield from rule(job)
+    for rule in _OF_A_GRPO_JOB if job.config.grpo.enabled else ():
+        yield from rule(job)
 
 
 RULES: tuple[Rule, ...] = (action_is_grpo, grpo_can_run)

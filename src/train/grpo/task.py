@@ -22,6 +22,7 @@ from train.grpo.samplers import Clock, Colocated, Remote
 from train.grpo.weights import Reference, Weights
 from train.job import Job
 from train_models.generation.batch import Completion
+from train_models.upstream.generation import forget_quantized_weights
 
 _STATE_VERSION = 1
 
@@ -48,16 +49,14 @@ class Grpo:
         metrics = self._train(step, completions, rewards)
         metrics |= self._describe(completions, rewards) | {"age": max(each.age for each in rollouts)}
         metrics |= self._rollouts.speed() | self._clock.spent
-        return metrics | _speed(
-            self._job, completions, time.perf_counter() - started, metrics["train_ms"] / 1e3
-        )
+        seconds = time.perf_counter() - started
+        return metrics | _speed(self._job, completions, seconds, metrics["train_ms"] / 1e3)
 
     def validate(self) -> dict[str, float]:
         if self._held_out is None:
             return {}
-        indices = range(
-            min(len(self._held_out), self._job.config.validation.batches * self._job.global_batch_size)
-        )
+        wanted = self._job.config.validation.batches * self._job.global_batch_size
+        indices = range(min(len(self._held_out), wanted))
         completions = self._rollouts.likeliest(self._held_out, indices)
         return {"val_reward": float(self._score(self._held_out, indices, completions).mean())}
 
@@ -84,16 +83,12 @@ class Grpo:
     def close(self) -> None:
         self._rollouts.close()
 
-    def _score(
-        self, prompts: Prompts, indices: Sequence[int], completions: Sequence[Completion]
-    ) -> np.ndarray:
-        def score(pair: tuple[int, Completion]) -> float:
-            index, completion = pair
-            return prompts.reward(
-                index, completion.answer.tolist()[: -1 if self._stopped(completion) else None]
-            )
+    def _score(self, prompts: Prompts, indices: Sequence[int], answered: list[Completion]) -> np.ndarray:
+        def score(place: int) -> float:
+            answer = answered[place].answer.tolist()
+            return prompts.reward(indices[place], answer[:-1] if self._stopped(answered[place]) else answer)
 
-        return np.array(shared_out(list(zip(indices, completions, strict=True)), score))
+        return np.array(shared_out(range(len(answered)), score))
 
     def _stopped(self, completion: Completion) -> bool:
         return completion.answer[-1] in self._rollouts.options.stop_tokens
@@ -112,19 +107,19 @@ class Grpo:
                     for batches in updates:
                         self._policy.record_logprobs("reference", batches)
         with self._clock.timing("train_ms"):
+            for chunk in self._trainer.chunks if self._job.quantized else ():
+                forget_quantized_weights(chunk)
             reports = [self._policy.update(step, batches) for batches in updates]
-        means = {
-            name: fmean(report[name] for report in reports) for name in reports[0]
-        } | self._policy.means()
+        means = {name: fmean(report[name] for report in reports) for name in reports[0]}
+        means |= self._policy.means()
         return {name: value for name, value in means.items() if name != "kl" or self._reference}
 
     def _describe(self, completions: list[Completion], rewards: np.ndarray) -> dict[str, float]:
         lengths = [len(each.answer) for each in completions]
+        by_prompt = rewards.reshape(self._settings.prompts_per_step, -1)
         return {
             "reward": float(rewards.mean()),
-            "tied_share": float(
-                (np.ptp(rewards.reshape(self._settings.prompts_per_step, -1), axis=1) == 0).mean()
-            ),
+            "tied_share": fmean(np.ptp(by_prompt, axis=1) == 0),
             "prompt_length": fmean(len(each.prompt) for each in completions),
             "answer_length": fmean(lengths),
             "longest_answer": max(lengths),

@@ -169,7 +169,9 @@ class Batch:
         self._done[slots] = self._stops[tokens] | (new >= self._limit[slots])
 
     def _capture(self, lanes: Tensor) -> torch.cuda.CUDAGraph:
-        """Without `torch.cuda.graph`, which would first hand all cached memory back to the driver."""
+        """Without `torch.cuda.graph`, which would hand all cached memory back to the driver each time."""
+        if not self._graphs:  # Graphs have a pool of their own, and a capture cannot free memory for it.
+            torch.cuda.empty_cache()
         graph, stream = torch.cuda.CUDAGraph(), _capture_stream()
         stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(stream):

@@ -22,6 +22,9 @@ RELIES_ON = {
     "megatron.core.tensor_parallel.random:CudaRNGStatesTracker.fork": (
         "sets the generator's state, which a CUDA graph cannot capture"
     ),
+    "transformer_engine.pytorch.module.base:_is_weight_workspace_valid": (
+        "keeps a blockwise weight that was cached without the transpose that a backward pass needs"
+    ),
 }
 
 
@@ -52,3 +55,9 @@ def compress(attention: Any, hidden: Tensor) -> tuple[Tensor, Tensor]:
 
 def rotate_interleaved(channels: Tensor, angles: Tensor, scale: float) -> Tensor:
     return rope_utils._apply_rotary_pos_emb_bshd(channels, angles, mla_rotary_interleaved=True, mscale=scale)
+
+
+def forget_quantized_weights(chunk: nn.Module) -> None:
+    """Before training. A copy first made without gradients would never quantize its transpose."""
+    for module in chunk.modules():
+        getattr(module, "_fp8_workspaces", {}).clear()
