@@ -1,2 +1,3 @@
 # @package megatron
+# Every rank receives every token.
 moe_token_dispatcher_type: allgather

@@ -1,1 +1,2 @@
+# cuDNN's norm kernels, which can also quantize their output.
 cudnn: true

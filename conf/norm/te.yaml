@@ -1,1 +1,2 @@
+# Transformer Engine's own norm kernels.
 cudnn: false

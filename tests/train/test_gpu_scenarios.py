@@ -4,8 +4,8 @@ import traceback
 from itertools import islice
 
 import pytest
-from ranks import accepted_job, on_ranks
 
+from ranks import accepted_job, on_ranks
 from train.run_folder import RunFolder
 
 pytestmark = pytest.mark.gpu

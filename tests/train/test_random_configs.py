@@ -7,9 +7,9 @@ import random
 import pytest
 from megatron_validation import refused_by_megatron
 from quick_configs import composed, errors, values_of, with_values
-from ranks import run_ranks
 
 import train
+from ranks import run_ranks
 from train.checks.unsupported import UNSUPPORTED
 from train.config import keys
 from train.config.megatron_fields import FIELDS
@@ -18,9 +18,11 @@ from train.run_folder import RunFolder
 
 EFFORT = int(os.environ.get("RANDOM_CONFIGS_EFFORT", 1))  # Raise it after changing the rules.
 MODELS = ("llama3_8b", "qwen3_30b_a3b", "deepseek_v3", "nemotron_3_super")
-WORDS = ["attn", "mlp", "moe", "moe_router", "moe_preprocess", "mamba", "core_attn", "moe_act", "layernorm",
-         "mla_up_proj", "shared_experts", "attn_proj", "expert_fc1", "a2a", "sinkhorn", "sgd", "optim", "rope",
-         "Et|tL", "E|t*4|L", "M*E", "M|*/E", "(t*9|)*9", ""]  # fmt: skip
+WORDS = [
+    "attn", "mlp", "moe", "moe_router", "moe_preprocess", "mamba", "core_attn", "moe_act", "layernorm",
+    "mla_up_proj", "shared_experts", "attn_proj", "expert_fc1", "a2a", "sinkhorn", "sgd", "optim", "rope",
+    "Et|tL", "E|t*4|L", "M*E", "M|*/E", "(t*9|)*9", "",
+]  # fmt: skip
 SUPPORTED = [name for name in FIELDS if name not in UNSUPPORTED]
 SIZES = ["gpus", "seq_length", "micro_batch_size", "global_batch_size", "model.hybrid_layer_pattern",
          *(f"parallel.{name}" for name in ("tp", "pp", "vpp", "cp", "ep", "etp", "gtp"))]  # fmt: skip
@@ -89,9 +91,10 @@ def test_whole_plans_are_made_of_any_config():
 
 # Sizes that divide and sizes that do not, and the switches that a CPU can honour.
 CHOICES = {
-    "parallel.tp": [2, 2, 3], "parallel.pp": [2, 3], "parallel.vpp": [2], "parallel.cp": [2], "parallel.ep": [2, 3],
-    "parallel.etp": [2], "gpus": [2, 3], "seq_length": [6, 10, 12], "micro_batch_size": [1, 3], "global_batch_size": [2, 6, 12],
-    "num_layers": [1, 3, 5], "hidden_size": [30, 48], "num_attention_heads": [2, 6], "num_query_groups": [1, 3],
+    "parallel.tp": [2, 2, 3], "parallel.pp": [2, 3], "parallel.vpp": [2], "parallel.cp": [2],
+    "parallel.ep": [2, 3], "parallel.etp": [2], "gpus": [2, 3], "seq_length": [6, 10, 12],
+    "micro_batch_size": [1, 3], "global_batch_size": [2, 6, 12], "num_layers": [1, 3, 5],
+    "hidden_size": [30, 48], "num_attention_heads": [2, 6], "num_query_groups": [1, 3],
     "ffn_hidden_size": [33, 48], "kv_channels": [6, 7], "num_moe_experts": [2, 6], "moe_router_topk": [1, 3],
     "moe_ffn_hidden_size": [15], "moe_router_num_groups": [2, 3], "moe_router_group_topk": [1, 2],
     "mamba_num_groups": [1, 2, 3], "mamba_num_heads": [4, 6], "mtp_num_layers": [None, 1, 2],
@@ -103,8 +106,8 @@ CHOICES = {
     "moe_router_load_balancing_type": ["global_aux_loss", "none"], "sequence_parallel": [False],
     "recompute_granularity": ["full", "selective"], "recompute_modules": [["mlp"], ["moe", "layernorm"]],
     "use_megatron_fsdp": [True], "use_distributed_optimizer": [False], "overlap_grad_reduce": [False],
-    "calculate_per_token_loss": [True], "bf16": [True], "add_bias_linear": [True], "gated_linear_unit": [False],
-    "activation_func": ["gelu", "squared_relu"], "hidden_dropout": [0.1],
+    "calculate_per_token_loss": [True], "bf16": [True], "add_bias_linear": [True],
+    "gated_linear_unit": [False], "activation_func": ["gelu", "squared_relu"], "hidden_dropout": [0.1],
 }  # fmt: skip
 SMALL = (
     "hw=cpu",

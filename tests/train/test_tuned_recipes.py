@@ -31,7 +31,8 @@ def _read_reference():
 
 REFERENCE = _read_reference()
 HYBRIDEP_ONLY = ("moe_hybridep_num_sms_preprocessing", "env.NVLINK_DOMAIN_SIZE", "env.USE_MNNVL",
-                 "env.NUM_OF_HYBRID_EP_RANKS_PER_NVLINK_DOMAIN", "env.NUM_OF_TOKENS_PER_CHUNK_COMBINE_API")  # fmt: skip
+                 "env.NUM_OF_HYBRID_EP_RANKS_PER_NVLINK_DOMAIN",
+                 "env.NUM_OF_TOKENS_PER_CHUNK_COMBINE_API")  # fmt: skip
 # The one list of exceptions: where each of the reference's values is left out. docs/recipes.md says why.
 LEFT_OUT = {
     "masked_softmax_fusion": lambda m: True,
@@ -153,7 +154,8 @@ def _kind(cell):
     features = (
         m.overlap_moe_expert_parallel_comm, m.use_megatron_fsdp and m.megatron_fsdp_version, m.cpu_offloading,
         m.fine_grained_activation_offloading, m.moe_router_padding_for_quantization, m.recompute_granularity,
-        m.moe_pad_expert_input_to_capacity, m.deterministic_mode, m.is_hybrid_model, m.fp8_recipe == "delayed" and m.fp8,
+        m.moe_pad_expert_input_to_capacity, m.deterministic_mode, m.is_hybrid_model,
+        cell.precision == "fp8_ds",
     )  # fmt: skip
     return cell.hw == "h100", dispatcher(m), m.cuda_graph_impl, bool(m.num_moe_experts), features
 

@@ -28,7 +28,7 @@ from train.checks import (
     unsupported,
     values,
 )
-from train.checks.problem import Conflict, Problem, Rule
+from train.checks.problem import Conflict, Problem, Rule, overrides
 from train.config import keys
 from train.config.origins import Tier
 from train.config.overrides import key_of
@@ -74,14 +74,8 @@ _MACHINE_RULES: tuple[Rule, ...] = (
 # Fixes that read better as the option of a group.
 _OPTIONS = {
     ("graphs.impl=none",): "graphs=none",
-    ("graphs.impl=transformer_engine",): "graphs=te",
-    **{
-        (
-            keys.override("moe_token_dispatcher_type", kind),
-            keys.override("moe_flex_dispatcher_backend", flex),
-        ): f"dispatch={name}"
-        for name, kind, flex in (("alltoall", "alltoall", "deepep"), ("hybridep", "flex", "hybridep"))
-    },
+    overrides(dispatch.ALLTOALL): "dispatch=alltoall",
+    overrides(dispatch.HYBRIDEP): "dispatch=hybridep",
 }
 
 
@@ -129,7 +123,7 @@ def _with_origins(problem: Problem, job: Job) -> str:
 
 
 def pasteable(fix: tuple[str, ...], job: Job) -> Iterator[str]:
-    """A value that has two names is fixed under the one that the user typed, as two that differ are refused."""
+    """A value with two names is fixed under the one that the user typed: two that differ are refused."""
     if fix in _OPTIONS and all(job.origin(key_of(line)).tier <= Tier.GROUP for line in fix):
         yield _OPTIONS[fix]
         return

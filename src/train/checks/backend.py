@@ -1,7 +1,7 @@
 """A feature needs the device and the layer library that implement it."""
 
 from train.checks.graphs import IMPL, no_graphs
-from train.checks.layout import blocks
+from train.checks.layout import blocks, no_gtp, uses_gtp
 from train.checks.problem import conflict, error
 from train.checks.terms import Problems, excludes, is_stated, needs, off
 from train.config.keys import spell
@@ -13,7 +13,7 @@ _NEED_ENGINE = """
     use_te_activation_func mla_down_proj_fusion cross_entropy_fusion_impl moe_use_grouped_tensor
     moe_mlp_glu_interleave_size use_grouped_gemm_for_shared_expert tp_comm_overlap delay_wgrad_compute
     overlap_dispatch_backward_with_experts_wgrad cpu_offloading fine_grained_activation_offloading
-    gtp_weight_remat_size expert_gtp_weight_remat_size use_te_rng_tracker use_precision_aware_optimizer
+    use_te_rng_tracker use_precision_aware_optimizer
     optimizer_cuda_graph symmetric_ar_type attention_backend flash_attention_version window_size softmax_type
     attn_logit_softcapping cp_comm_type layernorm_zero_centered_gamma mamba_kernel_backend
     mamba_training_ssm_states_dtype""".split()  # noqa: SIM905
@@ -56,6 +56,8 @@ def portable_layers_have_the_features(job: Job) -> Problems:
     for name in _NEED_ENGINE:
         if is_stated(job, name):
             yield from needs(job, name, False, what, *keys)
+    if uses_gtp(job):
+        yield conflict([*no_gtp(job), *keys], f"GTP needs {what}.", no_gtp(job))
     if m.cuda_graph_impl != "none":
         yield conflict([IMPL, *keys], f"CUDA graphs need {what}.", no_graphs(job))
     sound = {"norm.cudnn": False, "normalization": "RMSNorm", "moe_grouped_gemm": False}

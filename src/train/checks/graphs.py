@@ -3,7 +3,7 @@
 from train.checks.activations import IN_EXPERTS, recomputed
 from train.checks.dispatch import DISPATCH, HYBRIDEP, RANK_CAPACITY
 from train.checks.layout import blocks
-from train.checks.problem import Way, conflict
+from train.checks.problem import Way, conflict, warning
 from train.checks.terms import Problems, excludes, is_set, is_stated, needs, off, reset, without
 from train.job import Job
 from train.layers import dispatcher
@@ -158,6 +158,9 @@ def capture_is_prepared(job: Job) -> Problems:
     if not m.use_te_rng_tracker:
         message = "A graph can replay random numbers only from Transformer Engine's generator."
         yield conflict(["use_te_rng_tracker", IMPL], message, {"use_te_rng_tracker": True})
+    if m.cuda_graph_warmup_steps >= job.config.steps:
+        message = "The run ends before its graphs are captured."
+        yield warning(["cuda_graph_warmup_steps", "steps"], message, {"steps": m.cuda_graph_warmup_steps + 1})
     needs_warm_up = m.fine_grained_activation_offloading or m.cuda_graph_impl == "full_iteration"
     if m.cuda_graph_warmup_steps < (least := 2 if m.gtp_weight_remat_size > 1 else int(needs_warm_up)):
         message = f"This graph needs {least} eager steps or more before its capture."

@@ -4,7 +4,7 @@ import functools
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from train.checks.layout import CP, EP, ETP, GTP, PP, TP, VPP, blocks, expert_gtp
+from train.checks.layout import CP, EP, ETP, GTP, PP, TP, VPP, blocks, expert_gtp, uses_gtp
 from train.checks.problem import Way, conflict, error
 from train.checks.terms import Problems, is_set, is_stated, off
 from train.config import keys
@@ -58,6 +58,10 @@ def _expert_switches(job: Job) -> Iterator[_Switch]:
     yield _field(job, "moe_router_group_topk", "moe_router_num_groups")
     yield _field(job, "moe_expert_capacity_factor", "moe_token_drop_policy")
     yield _field(job, "moe_expert_rank_capacity_factor", "moe_paged_stash_ moe_ncclep_zero_copy")
+    biased = m.moe_router_enable_expert_bias or not m.moe_router_bias_update_rate
+    yield _Switch(biased, "an expert bias", "moe_router_enable_expert_bias", "moe_router_bias_update_rate")
+    by_loss = m.moe_router_load_balancing_type != "none" or job.config.grpo.enabled
+    yield _Switch(by_loss, "an auxiliary loss", "moe_router_load_balancing_type", "moe_aux_loss_coeff")
     by_quantile = "quantile_balancing" in m.moe_router_load_balancing_type
     quantiles = "moe_router_quantile_ moe_router_qb_num_bins"
     yield _Switch(by_quantile, "quantile balancing", "moe_router_load_balancing_type", quantiles)
@@ -81,8 +85,8 @@ def _precision_switches(job: Job) -> Iterator[_Switch]:
     )
     yield _field(job, "fp8", "fp8_recipe_attrs fp8_param fp8_param_gather keep_fp8_transpose_cache")
     yield _field(job, "fp4", "fp4_")
-    either = """first_last_layers_bf16 fp8_dot_product_attention fp8_output_proj keep_mtp_in_bf16 tp_only_amax_red
-        moe_router_padding_for_quantization disable_parameter_transpose_cache quant_recipe"""
+    either = """first_last_layers_bf16 fp8_dot_product_attention fp8_output_proj keep_mtp_in_bf16
+        tp_only_amax_red moe_router_padding_for_quantization disable_parameter_transpose_cache quant_recipe"""
     yield _Switch(job.quantized, "FP8 or FP4", "fp8 fp4", either)
     ends = "first_last_layers_bf16"
     yield _Switch(getattr(m, ends), ends, ends, "num_layers_at_", {ends: True} if job.quantized else None)
@@ -118,8 +122,8 @@ def _schedule_switches(job: Job) -> Iterator[_Switch]:
     whole = "recompute_method recompute_num_layers distribute_saved_activations"
     yield _Switch(m.recompute_granularity == "full", "full recompute", granularity, whole)
     yield _field(job, "cpu_offloading", "cpu_offloading_")
-    fine = """offload_modules min_offloaded_tensor_size delay_offload_ delta_offload_ activation_offload_fraction
-        fine_grained_offloading_"""
+    fine = """offload_modules min_offloaded_tensor_size delay_offload_ delta_offload_
+        activation_offload_fraction fine_grained_offloading_"""
     yield _field(job, "fine_grained_activation_offloading", fine)
 
 
@@ -133,7 +137,7 @@ def _optimizer_switches(job: Job) -> Iterator[_Switch]:
     new = "overlap_outer_communication expert_num_distributed_optimizer_instances"
     yield _Switch(second, "FSDP version 2", "use_megatron_fsdp megatron_fsdp_version", new)
     yield _field(job, "nccl_ub", "fsdp_manual_registration")
-    sharded = max(m.gtp_weight_remat_size, expert_gtp(job)) > 1
+    sharded = uses_gtp(job)
     yield _Switch(sharded, "GTP", GTP, "gtp_remat_")
     yield _Switch(expert_gtp(job) > 1, "GTP over the experts", "expert_gtp_weight_remat_size", "gtp_expert_")
     dtypes = "main_grads_dtype main_params_dtype exp_avg_ store_param_remainders"
@@ -157,7 +161,7 @@ def _fields_named(knobs: str) -> frozenset[str]:
 
 
 def _was_meant(job: Job, name: str, switch: _Switch) -> bool:
-    """A model's or a precision's file, or a proxy, is not at fault for a switch that somebody else turned off."""
+    """A proxy, or the file of a model or precision, is not at fault for a switch that another turned off."""
     tier = job.origin(name).tier
     if tier == Tier.PROXY:
         return False
@@ -205,4 +209,18 @@ def our_keys_take_effect(job: Job) -> Problems:
         yield error(["model.rope_scaling"], message, {"model.rope_scaling": False})
 
 
-RULES = (knobs_take_effect, recipes_have_their_format, our_keys_take_effect)
+def our_options_have_their_switch(job: Job) -> Problems:
+    model, wsd = job.config.model, job.config.optim.schedule == "wsd"
+    by_depth = model.num_moe_experts and not model.hybrid_layer_pattern
+    switches = (
+        ("optim.cooldown_fraction", wsd, "optim.schedule=wsd", "optim.schedule"),
+        ("model.rope_scaling_factor", model.rope_scaling, "model.rope_scaling", "model.rope_scaling"),
+        ("model.first_dense_layers", by_depth, "experts in a model without a pattern", "num_moe_experts"),
+    )
+    for key, is_on, what, switch in switches:
+        given, *weaker = job.origin(key).history()
+        if not is_on and given.tier == Tier.KEY and given.value and weaker and given.value != weaker[0].value:
+            yield error([key, switch], f"{key} does nothing without {what}.", {key: weaker[0].value})
+
+
+RULES = (knobs_take_effect, recipes_have_their_format, our_keys_take_effect, our_options_have_their_switch)

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import asdict
 
 from train.checks.problem import Way, conflict, error
-from train.checks.terms import Problems, divisors, is_stated, needs, off, round_up
+from train.checks.terms import Problems, divisors, is_stated, needs, off, reset, round_up
 from train.job import Job
 
 TP, PP, VPP = (
@@ -29,6 +29,17 @@ def expert_tp(job: Job) -> int:
 def expert_gtp(job: Job) -> int:
     shards = job.megatron.expert_tensor_parallel_num_weight_shards
     return max(shards // expert_tp(job), 1) if shards else int(job.megatron.expert_gtp_weight_remat_size)
+
+
+def uses_gtp(job: Job) -> bool:
+    return max(job.config.parallel.gtp, expert_gtp(job)) > 1
+
+
+def no_gtp(job: Job) -> Way:
+    shards = ("tensor_parallel_num_weight_shards", "expert_tensor_parallel_num_weight_shards")
+    return reset(
+        job, *(name for name in (GTP, "expert_gtp_weight_remat_size", *shards) if is_stated(job, name))
+    )
 
 
 def _world(job: Job, **changed: int) -> int:

@@ -35,13 +35,12 @@ def _pattern_is_sound(job: Job, pattern: str) -> Problems:
 
 
 def depth_is_consistent(job: Job) -> Problems:
-    m = job.megatron
+    m, flags = job.megatron, job.megatron.moe_layer_freq
     if pattern := job.config.model.hybrid_layer_pattern:
         yield from _pattern_is_sound(job, pattern)
-    elif m.num_moe_experts and isinstance(flags := m.moe_layer_freq, list):
-        if len(flags) != m.num_layers or set(flags) - {0, 1}:
-            message = f"moe_layer_freq needs a 0 or a 1 for each of the {m.num_layers} layers."
-            yield conflict(["moe_layer_freq", "num_layers"], message, {"moe_layer_freq": None})
+    elif isinstance(flags, list) and (len(flags) != m.num_layers or set(flags) - {0, 1}):
+        message = f"moe_layer_freq needs a 0 or a 1 for each of the {m.num_layers} layers."
+        yield conflict(["moe_layer_freq", "num_layers"], message, {"moe_layer_freq": None})
     for name in ("no_rope_freq", "window_attn_skip_freq"):
         value = getattr(m, name)
         fits = len(value) == m.num_layers if isinstance(value, list) else value and m.num_layers % value == 0

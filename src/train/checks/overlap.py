@@ -55,7 +55,7 @@ def expert_overlap_fits(job: Job) -> Problems:
             m.hidden_dropout or m.attention_dropout or m.use_megatron_fsdp or job.precision == "fp8_ds"
         )
         bare = m.cuda_graph_impl == "none" and not (m.fine_grained_activation_offloading or m.moe_paged_stash)
-        what = "under full recompute no graphs, dropout, offload, stash, FSDP, delayed scaling or second MTP layer"
+        what = "full recompute to be without graphs, dropout, offload, FSDP, fp8_ds or a second MTP layer"
         yield from needs(
             job, name, plain and bare and (m.mtp_num_layers or 0) <= 1, what, "recompute_granularity"
         )

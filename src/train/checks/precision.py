@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
-from train.checks.layout import CP, ETP, PP, TP, blocks, expert_gtp, expert_tp, mamba_heads
+from train.checks.layout import CP, ETP, PP, TP, blocks, expert_tp, mamba_heads, no_gtp, uses_gtp
 from train.checks.problem import Fix, conflict, error, warning
 from train.checks.terms import Problems, excludes, is_set, needs, off, requires, reset, round_up
 from train.config.origins import Tier
@@ -95,13 +95,11 @@ def gathered_weights_fit(job: Job) -> Problems:
     elif gathers and not getattr(m, reuse):
         message = "MXFP8 weights are gathered in BF16, through the gradient buffer."
         yield conflict([reuse, "fp8_param_gather"], message, {reuse: True})
-    if max(m.gtp_weight_remat_size, expert_gtp(job)) > 1 and job.precision in _BLOCK and not job.emulated:
+    if uses_gtp(job) and job.precision in _BLOCK and not job.emulated:
         gathered = f"{_format(job)[0]}_param_gather"
         if not getattr(m, gathered):
             message = f"GTP gathers {job.precision} weights only as quantized parameters."
-            yield conflict(
-                [gathered, "gtp_weight_remat_size"], message, {gathered: True}, {"parallel.gtp": 1}
-            )
+            yield conflict([gathered, "gtp_weight_remat_size"], message, {gathered: True}, no_gtp(job))
 
 
 def some_layers_are_quantized(job: Job) -> Problems:
@@ -171,7 +169,7 @@ def tokens_fill_blocks(job: Job) -> Problems:
     tokens = job.seq_length * job.micro_batch_size // ranks
     if tokens % rows:
         (above, advice), overlap = length(rows), ["tp_comm_overlap"] * (rows == _TILE)
-        message = f"A rank's micro-batch has {tokens} tokens, and {job.precision} needs a multiple of {rows}: {advice}."
+        message = f"A rank gets {tokens} tokens, and {job.precision} needs a multiple of {rows}: {advice}."
         yield conflict([*keys, *overlap], message, {"seq_length": above}, off(*overlap))
     elif tiled and tokens % _TILE and job.env.get("NVTE_NORM_FWD_USE_CUDNN") == "1":
         above, advice = length(_TILE)
@@ -180,7 +178,7 @@ def tokens_fill_blocks(job: Job) -> Problems:
 
 
 def _widths(job: Job) -> Iterator[tuple[str, int, int]]:
-    """Each side of a quantized weight: the field that sets it, its size on a rank, and the ranks sharing it."""
+    """Each side of a quantized weight: its field, its size on a rank, and the ranks that share it."""
     m, kinds, tp = job.megatron, blocks(job), job.config.parallel.tp
     whole, heads = ["hidden_size", "moe_latent_size"], m.num_attention_heads
     if "attn" in kinds and m.multi_latent_attention:
@@ -209,7 +207,9 @@ def weights_fill_blocks(job: Job) -> Problems:
     for name, width, ranks in _widths(job):
         if width % _block(job):
             split = [ETP if name == "moe_ffn_hidden_size" else TP] * (ranks > 1)
-            message = f"{name} gives a rank's weight a side of {width}, and {job.precision} needs a multiple of {_block(job)}."
+            message = (
+                f"{name} makes a shard {width} wide, and {job.precision} needs a multiple of {_block(job)}."
+            )
             larger = round_up(getattr(job.megatron, name) or 1, _block(job) * ranks)
             yield conflict([name, *split, *_format(job)], message, {name: larger})
 
@@ -256,14 +256,9 @@ def can_be_emulated(job: Job) -> Problems:
         "delay_wgrad_compute",
     )
     held = ("fp8_param", "fp8_param_gather", "fp4_param", "fp4_param_gather")
-    for name in (
-        *native,
-        *padded,
-        *held,
-        *NOT_EMULATED,
-        "gtp_weight_remat_size",
-        "expert_gtp_weight_remat_size",
-    ):
+    if uses_gtp(job):
+        yield conflict([*no_gtp(job), "precision.emulate"], "GTP is not emulated.", no_gtp(job))
+    for name in (*native, *padded, *held, *NOT_EMULATED):
         if is_set(job, name):
             yield conflict([name, "precision.emulate"], f"{name} is not emulated.", off(name))
 

@@ -21,17 +21,17 @@ Way = Mapping[str, Any]  # Values to set together.
 Fix = Way | Iterable[str]
 
 
-def _overrides(fix: Fix) -> tuple[str, ...]:
+def overrides(fix: Fix) -> tuple[str, ...]:
     return tuple(override(*item) for item in fix.items()) if isinstance(fix, Mapping) else tuple(fix)
 
 
 def error(keys: Iterable[str], message: str, fix: Fix = ()) -> Problem:
     """The fix is overrides, or the values to set. `check` adds each key's value and origin to the message."""
-    return Problem("error", tuple(keys), message, _overrides(fix))
+    return Problem("error", tuple(keys), message, overrides(fix))
 
 
 def warning(keys: Iterable[str], message: str, fix: Fix = ()) -> Problem:
-    return Problem("warning", tuple(keys), message, _overrides(fix))
+    return Problem("warning", tuple(keys), message, overrides(fix))
 
 
 @dataclass(frozen=True)
@@ -43,4 +43,4 @@ class Conflict(Problem):
 
 def conflict(keys: Iterable[str], message: str, *ways: Way) -> Conflict:
     ways = tuple(way for way in ways if way)
-    return Conflict("error", tuple(keys), message, _overrides(ways[0]) if ways else (), ways)
+    return Conflict("error", tuple(keys), message, overrides(ways[0]) if ways else (), ways)

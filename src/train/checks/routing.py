@@ -70,6 +70,7 @@ def balancing_is_sound(job: Job) -> Problems:
         return
     kinds, weights = getattr(m, _KIND), getattr(m, _WEIGHT)
     listed = isinstance(kinds, list)
+    otherwise_balanced = m.moe_router_enable_expert_bias or m.moe_router_force_load_balancing
     if listed != isinstance(weights, list) or (
         listed and (len(kinds) != len(weights) or set(kinds) - _LOSSES)
     ):
@@ -77,14 +78,11 @@ def balancing_is_sound(job: Job) -> Problems:
         yield error([_KIND, _WEIGHT], message, {_KIND: "aux_loss", _WEIGHT: 0.001})
     elif kinds in ("sinkhorn", "quantile_balancing"):
         yield from _without_top_k(job, kinds)
-    elif not (
-        any(balancing.values()) or m.moe_router_enable_expert_bias or m.moe_router_force_load_balancing
-    ):
-        if balancing.keys() & _LOSSES:
-            message = (
-                "The auxiliary loss has no weight and there is no expert bias: nothing balances the experts."
-            )
-            yield warning([_KIND, _WEIGHT], message, {_KIND: "aux_loss", _WEIGHT: 0.001})
+    elif balancing.keys() & _LOSSES and not (any(balancing.values()) or otherwise_balanced):
+        message = (
+            "The auxiliary loss has no weight and there is no expert bias: nothing balances the experts."
+        )
+        yield warning([_KIND, _WEIGHT], message, {_KIND: "aux_loss", _WEIGHT: 0.001})
 
 
 def _without_top_k(job: Job, kind: str) -> Problems:

@@ -2,7 +2,7 @@
 
 import math
 
-from train.checks.layout import CP, GTP, PP, TP, expert_gtp, expert_tp
+from train.checks.layout import CP, GTP, PP, TP, expert_tp, uses_gtp
 from train.checks.problem import conflict
 from train.checks.terms import Problems, excludes, needs, off, requires
 from train.job import Job
@@ -35,7 +35,7 @@ def replicas_divide(job: Job) -> Problems:
     )
     own = m.expert_num_distributed_optimizer_instances
     if dense % (count := getattr(m, _INSTANCES)) or experts % (own or count):
-        message = f"The optimizer's instances must divide the {dense} data-parallel ranks and the experts' {experts}."
+        message = f"The instances must divide the {dense} data-parallel ranks, and the experts' {experts}."
         way = {_INSTANCES: math.gcd(count, dense, experts), **(off(f"expert_{_INSTANCES}") if own else {})}
         yield conflict([_INSTANCES, "gpus"], message, way)
 
@@ -100,7 +100,7 @@ def gtp_is_sound(job: Job) -> Problems:
         if getattr(m, shards) not in (None, product := split * getattr(m, remat)):
             message = f"{shards} must be the tensor-parallel size, {split}, times {remat}."
             yield conflict([shards, remat, TP], message, {shards: product})
-    if max(m.gtp_weight_remat_size, expert_gtp(job)) > 1:
+    if uses_gtp(job):
         for name in ("average_in_collective", _INSTANCES):
             yield from needs(job, name, False, "a layout without GTP", GTP)
         for name in ("gtp_remat_nccl_ub", "gtp_expert_remat_nccl_ub"):

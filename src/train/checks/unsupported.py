@@ -10,14 +10,16 @@ from train.job import Job
 _REASONS = {
     "is for inference only": """
         inference_* use_inference_optimized_layers flash_decode cache_mla_latents mlp_chunks_for_prefill
-        nccl_all_reduce_for_prefill moe_pad_experts_for_cuda_graph_inference moe_training_matches_inference""",
+        nccl_all_reduce_for_prefill moe_pad_experts_for_cuda_graph_inference
+        moe_training_matches_inference""",
     "takes effect only in Megatron-LM's own training loop": """
         qk_clip* log_max_attention_logit log_num_zeros_in_grad moe_per_layer_logging barrier_with_L1_time
         moe_enable_routing_replay batch_invariant_* moe_ep_invariant_combine test_mode
         tensor_parallel_num_sequence_shards overlap_param_gather_with_optimizer_step""",
     "is for packed sequences of varying length, and samples here have one length": """
-        sequence_packing_scheduler *dynamic_context_parallel* max_seqlen_per_dp_cp_rank max_seq_length_per_sample
-        pad_packed_seq_alignment cuda_graph_thd_max_packed_sequences attention_cp_layout""",
+        sequence_packing_scheduler *dynamic_context_parallel* max_seqlen_per_dp_cp_rank
+        max_seq_length_per_sample pad_packed_seq_alignment cuda_graph_thd_max_packed_sequences
+        attention_cp_layout""",
     "is for FP16 training, and the 16-bit format here is BF16": """
         fp16 loss_scale* initial_loss_scale min_loss_scale hysteresis apply_query_key_layer_scaling
         enable_autocast autocast_dtype""",

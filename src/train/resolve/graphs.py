@@ -67,7 +67,7 @@ def _capturable(draft: Draft) -> list[str]:
     blocks = capturable_blocks(m, draft["model.hybrid_layer_pattern"])
     if by_te and m.overlap_moe_expert_parallel_comm:
         blocks.discard("mlp")
-    modules = [block for block in ("attn", "mamba", "mlp") if block in blocks]
+    modules: list[str] = [block for block in ("attn", "mamba", "mlp") if block in blocks]
     if "moe" not in blocks:
         return modules
     if m.moe_pad_expert_input_to_capacity and not in_pieces:
@@ -81,6 +81,6 @@ def _capturable(draft: Draft) -> list[str]:
 
 
 def preprocess_reads_counts(m: Fields) -> bool:
-    """Whether the dispatcher waits for the token counts already in the step that `moe_preprocess` captures."""
+    """Whether the dispatcher waits for the token counts within what `moe_preprocess` captures."""
     early = m.moe_router_padding_for_quantization or m.moe_expert_capacity_factor is not None
     return dispatcher(m) == "alltoall" and early and not m.moe_pad_expert_input_to_capacity
