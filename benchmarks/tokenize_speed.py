@@ -69,9 +69,8 @@ def main() -> None:
     for index, unit in enumerate(("second", "CPU-second")):
         speeds = {name: megabytes / statistics.median(each[name][index] for each in rounds) for name in works}
         listed = ", ".join(f"{name} {speed:.2f}" for name, speed in speeds.items())
-        print(
-            f"MB a {unit}: {listed}. Ratio to the best batch: {speeds.pop('prepare') / max(speeds.values()):.2f}"
-        )
+        ratio = speeds.pop("prepare") / max(speeds.values())
+        print(f"MB a {unit}: {listed}. Ratio to the best batch: {ratio:.2f}")
 
 
 if __name__ == "__main__":

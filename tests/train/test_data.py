@@ -14,7 +14,8 @@ from train.actions import perform
 from train.checks import check_machine
 from train.data import indexed
 
-SMALL = ("hw=cpu", "seq_length=8", "global_batch_size=4", "model.num_layers=1", "model.vocab_size=4000")
+SMALL = ("hw=cpu", "seq_length=8", "global_batch_size=4", "model.num_layers=1", "model.vocab_size=4000",
+         "optim.decay_steps=12")  # fmt: skip
 STORED = Path(__file__).with_name("prepared_v1") / "tokens"
 
 
@@ -89,7 +90,7 @@ def test_blends_follow_their_weights_or_sizes_whatever_the_length_of_the_run():
 
 def test_a_run_resumed_with_more_steps_reads_on(tmp_path):
     counting("a", 0, documents=5), counting("b", 1000, documents=7)
-    job = (*SMALL, "data.paths=[1,a,2,b]", "data.split=100", "optim.decay_steps=12", "data.workers=1")
+    job = (*SMALL, "data.paths=[1,a,2,b]", "data.split=100", "data.workers=1")
 
     straight = train_in_forks(tmp_path / "straight", *job, "steps=12")
     train_in_forks(tmp_path / "resumed", *job, "steps=4")

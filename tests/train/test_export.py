@@ -110,6 +110,22 @@ def test_a_model_over_bytes_gets_a_tokenizer(small_run):
     assert train.plan(train.compose("hw=cpu", f"pretrained={folder}", "data.tokenizer=bytes")).ok
 
 
+def test_a_file_is_written_before_the_next_one_is_read(small_run, tmp_path, monkeypatch):
+    from train.export import tensors
+
+    read, files_at_each_read = tensors.Stored.read, []
+
+    def watched(*arguments):
+        files_at_each_read.append(len(list(tmp_path.glob("*/out/[0-9]*"))))
+        return read(*arguments)
+
+    monkeypatch.setattr(tensors.Stored, "read", watched)
+    folder = export(small_run, tmp_path / "out", "export.shard_gib=0.0002")
+
+    files = len(list(folder.glob("*.safetensors")))
+    assert files > 4 and set(files_at_each_read) >= set(range(files - 1))
+
+
 def test_nothing_is_overwritten_or_left_half_written(small_run, tmp_path, monkeypatch):
     (tmp_path / "mine").mkdir()
     (tmp_path / "mine/notes.txt").write_text("keep")

@@ -1,4 +1,4 @@
-"""Text in, Megatron's files out: the same tokens however the text was saved, or a message that says why not."""
+"""Text in, Megatron's files out: the same tokens however it was saved, or a message that says why not."""
 
 import bz2
 import gzip

@@ -266,6 +266,21 @@ def test_missing_weights_are_refused_before_launch(reference, tmp_path):
         train.compose(f"pretrained={tmp_path / 'absent'}")
 
 
+def test_offline_a_name_is_read_from_the_cache(reference, tmp_path, monkeypatch):
+    repository = tmp_path / "models--someone--tiny"
+    snapshot = shutil.copytree(reference("llama") / "weights", repository / "snapshots/abc")
+    (repository / "refs").mkdir()
+    (repository / "refs/v1").write_text("abc")
+    (snapshot / "model.safetensors").rename(snapshot / "part")
+    (snapshot / "model.safetensors.index.json").write_text('{"weight_map": {"lm_head.weight": "part"}}')
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+
+    require_weights(accepted_job("hw=cpu", "pretrained=someone/tiny@v1"))
+    with pytest.raises(train.ConfigError, match="cannot be fetched"):
+        train.compose("pretrained=someone/other")
+
+
 def test_data_of_another_tokenizer_is_refused(reference, tmp_path):
     folder = shutil.copytree(reference("llama") / "weights", tmp_path / "model")
     hf.train_tokenizer(folder)

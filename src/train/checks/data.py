@@ -99,6 +99,8 @@ def _tokenizers(job: Job, datasets: list[Indexed]) -> Iterator[Problem]:
         used = next((notes for notes in noted.values() if notes["source"] == source), None) or _described(
             source
         )
+        if not job.config.data.paths:  # The workers will tokenize, perhaps without a network.
+            _ = load_tokenizer(source).end
     except ConfigError as fault:
         yield error(["data.tokenizer"], str(fault))
         return

@@ -78,12 +78,19 @@ def fingerprint(prefix: str) -> str:
 def open_indexed(prefix: str) -> Indexed:
     """Raises `ConfigError` for files that are missing, damaged, or not a pair."""
     try:
-        return _open(prefix)
+        return _open(prefix, _state(f"{prefix}.idx"), _state(f"{prefix}.bin"))
     except OSError as error:
         raise ConfigError(f"{error.filename} cannot be read: {error.strerror}.") from None
 
 
-def _open(prefix: str) -> Indexed:
+def _state(path: str) -> tuple[int, ...]:
+    status = os.stat(path)
+    return status.st_ino, status.st_size, status.st_mtime_ns
+
+
+@functools.cache
+def _open(prefix: str, *_states: tuple[int, ...]) -> Indexed:
+    """A search over layouts asks again and again, and a blend may have thousands of datasets."""
     index, tokens = f"{prefix}.idx", f"{prefix}.bin"
     with open(index, "rb") as file:
         magic, version, code, sequences, documents = HEADER.unpack(file.read(HEADER.size).ljust(HEADER.size))
@@ -115,11 +122,11 @@ def largest_token(dataset: Indexed, budget_bytes: int | None = None) -> int:
         return int(notes["largest_token"])
     else:
         stride = -(-size // max(budget_bytes, _SCANNED_BLOCK)) * _SCANNED_BLOCK
-    return _scan(dataset, stride, os.stat(f"{dataset.prefix}.bin").st_mtime_ns)
+    return _scan(dataset, stride, _state(f"{dataset.prefix}.bin"))
 
 
 @functools.cache
-def _scan(dataset: Indexed, stride: int, _modified: int) -> int:
+def _scan(dataset: Indexed, stride: int, _file_state: tuple[int, ...]) -> int:
     import numpy as np  # Most plans never get here, and start sooner without it.
 
     size, largest = dataset.tokens * dataset.token_bytes, 0

@@ -44,8 +44,9 @@ class Tokenizer:
     def token_of(self, number: int) -> str | None:
         return next((token for token, found in self._vocabulary.items() if found == number), None)
 
-    def as_json(self) -> bytes:
-        return str(self._backend.to_str()).encode()
+    def standalone(self) -> tuple[str, dict[str, bytes]]:
+        """The class that `transformers` loads it with beside any model, and the files that this needs."""
+        return "PreTrainedTokenizerFast", {"tokenizer.json": self._backend.to_str().encode()}
 
     @functools.cached_property
     def _vocabulary(self) -> dict[str, int]:
@@ -73,7 +74,7 @@ class Tokenizer:
             if token := (read_json(self.source, name) or {}).get(f"{role}_token"):
                 return self.id_of(token["content"] if isinstance(token, dict) else token)
         stated = (read_json(self.source, "config.json") or {}).get(f"{role}_token_id")
-        return stated[0] if isinstance(stated, list) and stated else stated
+        return next(iter(stated), None) if isinstance(stated, list) else stated
 
     @functools.cached_property
     def end(self) -> int:
@@ -94,6 +95,9 @@ class _PythonTokenizer(Tokenizer):
 
     def decode(self, tokens: Sequence[int]) -> str:
         return str(self._backend.decode(list(tokens), skip_special_tokens=True))
+
+    def standalone(self) -> tuple[str, dict[str, bytes]]:
+        return type(self._backend).__name__, {}
 
     def _added_ids(self) -> set[int]:
         return set(self._backend.added_tokens_decoder)
@@ -165,9 +169,7 @@ def tokenizer_files(source: str) -> dict[str, bytes]:
         tokenizer = load_tokenizer(source)
         roles = {f"{role}_token": tokenizer.special_id(role) for role in ("bos", "eos", "pad")}
         spelt = {role: tokenizer.token_of(number) for role, number in roles.items() if number is not None}
-        settings = spelt | settings | {"tokenizer_class": "PreTrainedTokenizerFast"}
-        files |= {
-            _SETTINGS[0]: json.dumps(settings, indent=2).encode(),
-            "tokenizer.json": tokenizer.as_json(),
-        }
+        kind, own_files = tokenizer.standalone()
+        settings = spelt | settings | {"tokenizer_class": kind}
+        files |= own_files | {_SETTINGS[0]: json.dumps(settings, indent=2).encode()}
     return files

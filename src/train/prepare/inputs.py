@@ -55,7 +55,7 @@ def _below(folder: Path) -> Iterator[Path]:
 def find_files(inputs: list[str]) -> tuple[list[Path], list[Path]]:
     """The files to read, each once and in a fixed order, and those in folders that are left out."""
     files: dict[str, Path] = {}
-    left_out = []
+    left_out: list[Path] = []
     for pattern in map(os.path.expanduser, inputs):
         matches = [pattern] if os.path.exists(pattern) else sorted(glob.glob(pattern, recursive=True))
         found = [Path(match) for match in matches if not os.path.isdir(match)]

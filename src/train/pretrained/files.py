@@ -3,6 +3,7 @@
 import json
 import os
 import struct
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -30,12 +31,15 @@ def fetch(source: str, name: str) -> Path | None:
 
 
 def _download(source: str, name: str) -> Path | None:
-    from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
+    from huggingface_hub import constants, errors, hf_hub_download, try_to_load_from_cache
 
     repository, _, revision = source.partition("@")
+    in_cache = partial(try_to_load_from_cache, repository, revision=revision or None)
     try:
-        if cached := try_to_load_from_cache(repository, name, revision=revision or None):
+        if cached := in_cache(name):
             return Path(cached) if isinstance(cached, str) else None
+        if constants.HF_HUB_OFFLINE and any(map(in_cache, ("config.json", "tokenizer.json"))):
+            return None  # What the cache holds of the model is then all there is.
         return Path(hf_hub_download(repository, name, revision=revision or None))
     except Exception as error:  # The hub's client lets its HTTP library's errors through.
         absent = isinstance(error, errors.EntryNotFoundError)
@@ -44,7 +48,8 @@ def _download(source: str, name: str) -> Path | None:
         cause = " ".join(str(error).split()[:40])
         raise ConfigError(
             f"{source} is not a folder, and its {name} cannot be fetched from Hugging Face: {cause}\n"
-            "Check the name, set HF_TOKEN for a gated model, or download it and name its folder."
+            "Check the name, set HF_TOKEN for a gated model, or download it and name its folder. "
+            "HF_HUB_OFFLINE=1 makes do with the cache."
         ) from None
 
 
@@ -88,7 +93,7 @@ def _shard_names(source: str) -> list[str]:
 
 def fetch_weights(source: str) -> dict[str, Path]:
     """Download what is missing, check that each file is whole, and give the file of each tensor."""
-    files = {}
+    files: dict[str, Path] = {}
     for shard in _shard_names(source):
         if (path := fetch(source, shard)) is None:
             raise ConfigError(f"{source} lacks {shard}, which its {WEIGHT_INDEX} lists.")
