@@ -11,7 +11,7 @@ from pathlib import Path
 from checkpoints import FIXTURE_RUN
 from train.run_folder import RunFolder
 
-ENDLESS = (*FIXTURE_RUN, "steps=100000", "optim.warmup_steps=0", "checkpoint.every=1000")
+ENDLESS = (*FIXTURE_RUN, "steps=100000", "optim.decay_steps=1000", "checkpoint.every=1000")
 AWKWARD = "mlx5_0:1,mlx5_1:1 $(touch hacked) `id` \"q\" 'r' \\n %j #x é\n\t "
 TESTS = str(Path(__file__).parent)
 

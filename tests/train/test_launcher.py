@@ -11,7 +11,7 @@ import pytest
 import train
 from checkpoints import FIXTURE, FIXTURE_RUN
 from launching import AWKWARD, ENDLESS, TESTS, is_alive, result_of, started, steps_of, until
-from ranks import accepted_job, run_ranks
+from ranks import accepted_job, run_ranks, train_in_forks
 from train.checkpoint import store
 from train.config.keys import override
 from train.launch import local
@@ -93,9 +93,8 @@ def test_a_folder_has_one_run_and_workers_end_with_their_supervisor(number, run_
     assert run_stub().ok
 
 
-def test_a_signal_saves_and_the_same_command_resumes(tmp_path):
-    command = ("-m", "train", *ENDLESS, "data.workers=1", f"hydra.run.dir={tmp_path}")
-    with started(*command) as first:
+def test_a_signal_saves_and_the_folder_resumes(tmp_path):
+    with started("-m", "train", *ENDLESS, f"hydra.run.dir={tmp_path}") as first:
         until(lambda: steps_of(tmp_path))
         first.send_signal(signal.SIGTERM)
         output = first.communicate(timeout=120)[0]
@@ -103,13 +102,10 @@ def test_a_signal_saves_and_the_same_command_resumes(tmp_path):
     assert (first.returncode, result_of(tmp_path)["status"]) == (1, "stopped")
     assert saved == steps_of(tmp_path)[-1] and f"stopped at step {saved}" in output
 
-    with started(*command) as second:
-        until(lambda: len(steps_of(tmp_path)) > saved)
-        second.send_signal(signal.SIGINT)
-        output = second.communicate(timeout=120)[0]
+    train_in_forks(tmp_path, *ENDLESS, f"steps={saved + 1}")
 
-    assert f"Resuming after step {saved}" in output
-    assert steps_of(tmp_path) == list(range(1, store.find(tmp_path).step + 1))
+    assert f"Resuming after step {saved}" in RunFolder(tmp_path).notices.read_text()
+    assert steps_of(tmp_path) == list(range(1, saved + 2))
 
 
 def _hang_in_rank_one(folder):

@@ -17,8 +17,8 @@ DROPOUT = "model.hidden_dropout=0.1 model.attention_dropout=0.1"
     "settings",
     [
         f"model=qwen3_0p6b {SHALLOW} {DROPOUT} parallel.tp=2",
-        f"model=deepseek_v3 {SHALLOW} precision=bf16 gpus=2 ++megatron.overlap_param_gather=true "
-        "++megatron.overlap_grad_reduce=true",
+        f"model=deepseek_v3 {SHALLOW} precision=bf16 kernels=fused gpus=2 "
+        "++megatron.overlap_param_gather=true ++megatron.overlap_grad_reduce=true",
         f"{SHALLOW} precision=bf16 ++megatron.use_distributed_optimizer=false checkpoint.overlap=false",
         f"{SHALLOW} precision=bf16 parallel=fsdp gpus=2",
         f"{SHALLOW} precision=fp8_ds precision.emulate=true",

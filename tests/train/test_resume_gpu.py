@@ -27,6 +27,8 @@ EXACT = {
     "fp8_cs": f"kernels=stock precision=fp8_cs {FP8_WEIGHTS}",
     "fp8_sc": f"kernels=stock precision=fp8_sc {FP8_WEIGHTS}",
     "fsdp_fp8": f"kernels=stock parallel=fsdp precision=fp8_cs {FP8_WEIGHTS} {HALF_MOMENTS}",
+    "fp8_attention": "kernels=stock precision=fp8_ds model.kv_channels=64 "
+    "++megatron.fp8_dot_product_attention=true",
     "fsdp_2": "kernels=stock parallel=fsdp ++megatron.megatron_fsdp_version=2",
     "offload": "kernels=stock ++megatron.optimizer_cpu_offload=true "
     "++megatron.optimizer_offload_fraction=0.5 ++megatron.use_precision_aware_optimizer=true",

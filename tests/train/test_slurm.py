@@ -1,10 +1,12 @@
 """The batch script, and a real Slurm of two nodes on loopback."""
 
+import json
 import os
 import shlex
 import shutil
 import subprocess
 import sys
+from itertools import starmap
 from pathlib import Path
 
 import pytest
@@ -20,6 +22,11 @@ from train.run_folder import RunFolder
 
 LOCAL_SLURM = Path(__file__).parents[2] / "scripts" / "local-slurm.sh"
 DRY = ("launcher=slurm", "launcher.dry_run=true")
+WITH_STUB = f"""#!{sys.executable}
+import sys, train.launch.local, train.launch.node
+train.launch.local.WORKER = "stub_worker"
+sys.exit(train.launch.node.main(sys.argv[3:]))
+"""
 
 
 def script_of(*overrides):
@@ -107,29 +114,37 @@ def _slurm(*command):
     return subprocess.run(command, capture_output=True, text=True, check=True).stdout
 
 
-def _worker_environments(path):
-    for process in Path("/proc").glob("[0-9]*"):
-        try:
-            if f"train.engine.worker\0{path}".encode() in (process / "cmdline").read_bytes():
-                yield dict(line.partition("=")[::2] for line in (process / "environ").read_text().split("\0"))
-        except OSError:
-            continue
-
-
-def _under_real_slurm():
+def _values_stay_text_on_two_nodes():
     path, name = Path("a run's $(touch hacked) %j").absolute(), 'it\'s "$(touch hacked)" \\ #1'
-    config = train.compose(
-        *ENDLESS, "gpus=2", "data.workers=1", "launcher=slurm", "launcher.directives={nodes:2}", "launcher.time=60",
-        "launcher.partition=main", override("name", name), override("env.NCCL_IB_HCA", AWKWARD),
-        override("hydra.run.dir", str(path)),
-    )  # fmt: skip
+    python = Path("with stub").absolute()
+    python.write_text(WITH_STUB)
+    python.chmod(0o755)
+    values = {
+        "name": name,
+        "env.NCCL_IB_HCA": AWKWARD,
+        "launcher.python": str(python),
+        "hydra.run.dir": str(path),
+    }
+    layout = ("gpus=4", "launcher=slurm", "launcher.directives={nodes:2}")
+
+    job = train.run(train.compose(*FIXTURE_RUN, *layout, *starmap(override, values.items()))).job_id
+
+    assert launch.wait(path).status == "done" and (path / "logs" / f"slurm-{job}.log").exists()
+    seen = [json.loads((path / f"seen-{rank}.json").read_text())["env"] for rank in range(4)]
+    places = [(env["SLURMD_NODENAME"], env["LOCAL_RANK"]) for env in seen]
+    assert places == [("node1", "0"), ("node1", "1"), ("node2", "0"), ("node2", "1")]
+    shared = {(env["MASTER_ADDR"], env["SLURM_JOB_NAME"], env["NCCL_IB_HCA"]) for env in seen}
+    assert shared == {("node1", name, AWKWARD)} and not Path("hacked").exists()
+
+
+def _a_run_outlasts_its_time_limit():
+    path = Path("long").absolute()
+    site = ("launcher=slurm", "launcher.time=60", "launcher.partition=main")
+    config = train.compose(*ENDLESS, *site, "data.workers=1", f"hydra.run.dir={path}")
     job = train.run(config).job_id
     with pytest.raises(train.ConfigError, match="in use by"):
         train.run(config, quiet=True)
     until(lambda: steps_of(path) or not launch.is_queued(path))
-    assert _slurm("squeue", "-h", "-o", "%j", "-j", job) == name + "\n"
-    seen = {(env["SLURMD_NODENAME"], env["NCCL_IB_HCA"]) for env in _worker_environments(path)}
-    assert seen == {("node1", AWKWARD), ("node2", AWKWARD)}
 
     # The limit is now so near that Slurm sends its warning.
     _slurm("scontrol", "update", f"JobId={job}", "TimeLimit=5")
@@ -145,7 +160,6 @@ def _under_real_slurm():
     assert (result.status, result.job_id, result.step) == ("stopped", job, store.find(path).step)
     assert steps_of(path) == list(range(1, result.step + 1))
     assert f"Resuming after step {saved}" in (RunFolder(path).logs / f"slurm-{job}.log").read_text()
-    assert not list(_worker_environments(path)) and not Path("hacked").exists()
 
 
 def _on_the_wrong_hardware():
@@ -160,6 +174,7 @@ def _on_the_wrong_hardware():
 if __name__ == "__main__":
     try:
         _on_the_wrong_hardware()
-        _under_real_slurm()
+        _values_stay_text_on_two_nodes()
+        _a_run_outlasts_its_time_limit()
     finally:
         print(_slurm("squeue", "--states=all", "--format=%i %T %r"))

@@ -69,10 +69,10 @@ def _prepare(config: Config, console: Console, held: ExitStack) -> tuple[Job, Ru
             f"{folder.path} is in use by Slurm job {job_id}. Cancel it, or set another hydra.run.dir."
         )
     try:
-        slurm.forget_job(folder)
-        folder.result.unlink(missing_ok=True)
         folder.write_job(planned.job)
         write_json(folder.plan, planned.to_dict())
+        folder.result.unlink(missing_ok=True)
+        slurm.forget_job(folder)
     except OSError as error:
         raise ConfigError(f"{folder.path} cannot be written: {error.strerror}.") from None
     return planned.job, folder

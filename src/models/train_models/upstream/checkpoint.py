@@ -10,7 +10,6 @@ from typing import Any
 
 import torch
 from megatron.core.distributed.fsdp.src.megatron_fsdp.experimental.uneven_dtensor import chunk_metadata_by_fqn
-from megatron.core.fp8_utils import get_fp8_recipe
 from megatron.core.optimizer import DistributedOptimizer
 from megatron.core.optimizer.cpu_offloading import HybridDeviceOptimizer
 from torch import Tensor, nn
@@ -30,8 +29,11 @@ RELIES_ON = {
     "HybridDeviceOptimizer._sync_hdo_state_to_sub_optimizers": "hands moments to the offloaded optimizers",
     "megatron.core.distributed.fsdp.src.megatron_fsdp.param_and_grad_buffer:"
     "ParamAndGradBuffer._init_distributed_params": "shows which buffer holds FSDP's main weights",
+    "transformer_engine.pytorch.module.base:TransformerEngineBaseModule.init_fp8_metadata": (
+        "makes a module's scales, through a method that we wrap once"
+    ),
     "transformer_engine.pytorch.module.base:TransformerEngineBaseModule.set_extra_state": (
-        "shows how delayed scales are restored; it takes only a pickle, which it refuses by default"
+        "shows which tensors delayed scaling needs; it takes only a pickle, which it refuses by default"
     ),
 }
 
@@ -196,29 +198,39 @@ def publish_weights(model: list[Any], optimizer: Any) -> None:
             wrapped.start_param_sync(force_sync=True)
 
 
-def delayed_scales(chunk: nn.Module) -> dict[str, dict[str, Any]]:
+def _scaling_tensors(module: nn.Module) -> list[Tensor]:
+    states: list[Any] = [getattr(module, "fp8_meta", {}).get(way) for way in ("scaling_fwd", "scaling_bwd")]
+    return [
+        t for state in states if hasattr(state, "amax_history") for t in (state.scale, state.amax_history)
+    ]
+
+
+def delayed_scales(chunk: nn.Module) -> dict[str, list[Tensor]]:
     """What delayed FP8 scaling remembers, for each of Transformer Engine's modules that has run with it."""
-    found = {}
-    for name, module in chunk.named_modules():
-        meta = getattr(module, "fp8_meta", {})
-        if hasattr(meta.get("scaling_fwd"), "amax_history"):
-            tensors = [tensor.cpu() for tensor in _scaling_tensors(meta)]
-            found[name] = {"num_gemms": meta["num_gemms"], "tensors": tensors}
-    return found
+    found = {name: _scaling_tensors(module) for name, module in chunk.named_modules()}
+    return {name: [tensor.cpu() for tensor in tensors] for name, tensors in found.items() if tensors}
 
 
-def restore_delayed_scales(chunk: Any, saved: dict[str, dict[str, Any]]) -> None:
+def restore_delayed_scales(chunk: nn.Module, saved: dict[str, list[Tensor]]) -> None:
     for name, module in chunk.named_modules():
-        if not (scales := saved.get(name)):
-            continue
-        module.fp8_meta.update(num_gemms=scales["num_gemms"])
-        module.init_fp8_meta_tensors(module.fp8_meta.setdefault("recipe", get_fp8_recipe(chunk.config)))
-        for tensor, value in zip(_scaling_tensors(module.fp8_meta), scales["tensors"], strict=True):
+        if name in saved:
+            _restore_scales(module, saved[name])
+
+
+def _restore_scales(module: Any, values: list[Tensor]) -> None:
+    """Unless its weights are in FP8, a module makes its scales in its first pass. They are set then."""
+
+    def restore() -> None:
+        for tensor, value in zip(_scaling_tensors(module), values, strict=False):
             if tensor.shape == value.shape:  # A history of another length starts anew.
                 tensor.copy_(value)
 
+    def make_and_restore(recipe: Any) -> None:
+        del vars(module)["init_fp8_meta_tensors"]
+        module.init_fp8_meta_tensors(recipe)
+        restore()
 
-def _scaling_tensors(meta: dict[str, Any]) -> list[Tensor]:
-    return [
-        getattr(meta[way], n) for way in ("scaling_fwd", "scaling_bwd") for n in ("scale", "amax_history")
-    ]
+    if _scaling_tensors(module):
+        restore()
+    else:
+        vars(module)["init_fp8_meta_tensors"] = make_and_restore
