@@ -149,7 +149,7 @@ def test_a_token_that_the_plan_did_not_sample_is_caught_by_prepare_and_by_the_lo
 
 
 def test_mock_tokens_stay_in_the_vocabulary():
-    training, validation = drawn(500, "data=mock", "model.vocab_size=512")
+    training, validation = drawn(200, "data=mock", "model.vocab_size=512", "seq_length=1000")
 
     assert 400 < max(training + validation) < 512
 

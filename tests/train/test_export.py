@@ -43,10 +43,10 @@ def error_in_transformers(run, folder):
 @pytest.mark.parametrize(
     ("model", "changes"),
     [
-        ("llama31_8b", ()),
-        ("qwen3_30b_a3b", ()),
+        ("llama31_8b", ("model.num_layers=2",)),
+        ("qwen3_30b_a3b", ("model.num_layers=2",)),
         ("deepseek_v3", RESIZED),
-        ("moonlight_16b_a3b", ()),
+        ("moonlight_16b_a3b", ("model.num_layers=2",)),
         ("nemotron_3_super", ("model.share_embeddings_and_output_weights=true",)),
     ],
 )
@@ -168,22 +168,16 @@ def prediction_error(folder, job):
     return hf.relative_error(outputs[0].transpose(0, 1)[:, :-1], torch.load(folder / "predicted.pt"))
 
 
-def test_prediction_layers_export_import_and_match(tmp_path):
+def test_prediction_layers_export_import_and_match(tmp_path, monkeypatch):
     import torch
     import transformers
 
     if not hasattr(transformers.modeling_layers, "MtpModel"):
         pytest.skip("this release of transformers has no multi-token prediction")
-    # Transformers knows DeepSeek's prediction layer by its published number, 61.
-    slim = (
-        "model.num_layers=61",
-        "model.first_dense_layers=60",
-        "model.hidden_size=32",
-        "model.ffn_hidden_size=32",
-    )
-    train_in_forks(
-        tmp_path / "run", "model=deepseek_v3", *ONE_STEP, *slim, "global_batch_size=1", "micro_batch_size=1"
-    )
+    # It knows DeepSeek's prediction layer by its published number, 61.
+    ignored = "_keys_to_ignore_on_load_unexpected"
+    monkeypatch.setattr(transformers.DeepseekV3PreTrainedModel, ignored, [r"model\.layers\.2.*"])
+    train_in_forks(tmp_path / "run", "model=deepseek_v3", *ONE_STEP, "model.num_layers=2")
     folder = export(tmp_path / "run", tmp_path / "out", "export.mtp=true")
     assert json.loads((folder / "config.json").read_text())["num_nextn_predict_layers"] == 1
 

@@ -22,7 +22,7 @@ import hugging_face as hf
 import train
 from ranks import run_ranks
 from train.actions import perform
-from train.data.tokenizer import load_tokenizer
+from train.data.tokenizer import load_tokenizer, tokenizer_files
 from train.errors import RunError
 
 TEXTS = ["Grüße aus Köln.\nA second line", "世界 \u2028 🙂", "  the last one"]
@@ -186,6 +186,7 @@ def test_a_tokenizer_by_name():
     documents = prepare_file("a.jsonl", JSONL.encode(), f"data.tokenizer={name}")
 
     assert documents == [[*theirs.encode(text), theirs.eos_token_id] for text in TEXTS]
+    assert json.loads(tokenizer_files(name)["tokenizer_config.json"])["eos_token"] == theirs.eos_token
 
 
 def write_with_megatron(documents, prefix):

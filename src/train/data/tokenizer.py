@@ -124,7 +124,7 @@ def has_tokenizer(source: str) -> bool:
 
 def _from_transformers(source: str, special_tokens: bool) -> Any:
     if not has_tokenizer(source):
-        raise ConfigError(f"{source} holds no tokenizer.")
+        raise ConfigError(f"No tokenizer is found for {source}, as a folder or as a name on Hugging Face.")
     from transformers import AutoTokenizer
 
     name, _, revision = (source, "", "") if Path(source).is_dir() else source.partition("@")

@@ -27,8 +27,8 @@ def read_config(source: str) -> dict[str, Any]:
     config = read_json(source, "config.json")
     if config is None:
         raise ConfigError(
-            f"{source} has no config.json, so it is not a Hugging Face model. "
-            "A run of Hydratron's is continued with checkpoint.load."
+            f"No config.json is found for {source}, as a folder or as a name on Hugging Face. "
+            "To start from a run of Hydratron's, use checkpoint.load."
         )
     try:
         from_config(config)

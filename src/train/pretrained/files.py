@@ -3,7 +3,7 @@
 import json
 import os
 import struct
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -30,6 +30,7 @@ def fetch(source: str, name: str) -> Path | None:
     return _download(source, name)
 
 
+@cache
 def _download(source: str, name: str) -> Path | None:
     from huggingface_hub import constants, errors, hf_hub_download, try_to_load_from_cache
 
@@ -42,10 +43,14 @@ def _download(source: str, name: str) -> Path | None:
             return None  # What the cache holds of the model is then all there is.
         return Path(hf_hub_download(repository, name, revision=revision or None))
     except Exception as error:  # The hub's client lets its HTTP library's errors through.
-        absent = isinstance(error, errors.EntryNotFoundError)
-        if absent and not isinstance(error, errors.LocalEntryNotFoundError):
+        # A mirror's plain 404 arrives as the cause of an error about the connection.
+        answer = getattr(error.__cause__, "response", None)
+        from_mirror = (
+            isinstance(error, errors.LocalEntryNotFoundError) and answer and answer.status_code == 404
+        )
+        if from_mirror or isinstance(error, errors.RemoteEntryNotFoundError):
             return None
-        cause = " ".join(str(error).split()[:40])
+        cause = " ".join(str(error.__cause__ or error).split()[:40])
         raise ConfigError(
             f"{source} is not a folder, and its {name} cannot be fetched from Hugging Face: {cause}\n"
             "Check the name, set HF_TOKEN for a gated model, or download it and name its folder. "
