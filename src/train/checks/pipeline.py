@@ -130,4 +130,11 @@ def sends_fit(job: Job) -> Problems:
     yield from requires(job, "defer_embedding_wgrad_compute", "gradient_accumulation_fusion")
 
 
-RULES = (split_is_whole, interleaving_fits, sends_fit)
+def tied_weights_can_be_saved(job: Job) -> Problems:
+    tied, last = "model.share_embeddings_and_output_weights", job.stages[-1]
+    if job.origin(tied).value and job.config.parallel.pp > 1 and last.mtp:
+        message = "Megatron cannot save a tied output layer that shares a later stage with MTP."
+        yield conflict([tied, "mtp_num_layers", PP], message, {tied: False})
+
+
+RULES = (split_is_whole, interleaving_fits, sends_fit, tied_weights_can_be_saved)
