@@ -18,7 +18,7 @@ import train
 EXPERIMENT = (
     "model=small", "model.num_layers=6", "model.hidden_size=384", "model.ffn_hidden_size=1024",
     "model.num_attention_heads=6", "seq_length=512", "micro_batch_size=16", "global_batch_size=16",
-    "steps=500", "data.workers=0", "optim.lr=1.5e-3", "validation.every=500", "kernels=stock", "graphs=none",
+    "steps=300", "data.workers=0", "optim.lr=1.5e-3", "validation.every=300", "kernels=stock", "graphs=none",
     "checkpoint.every=0",
 )  # fmt: skip
 PRECISIONS = {
@@ -58,21 +58,14 @@ def plot(folder: Path, image: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("folder", type=Path)
-    parser.add_argument("--only", choices=PRECISIONS, help="train this precision, and plot nothing")
-    parser.add_argument("--image", type=Path, default=Path("docs/precision.png"))
+    parser.add_argument("overrides", nargs="*", help="changes to the experiment")
     arguments = parser.parse_args()
-    for precision in [arguments.only] if arguments.only else PRECISIONS:
+    for precision, (_, own) in PRECISIONS.items():
         folder = arguments.folder / precision
-        overrides = [
-            *EXPERIMENT,
-            f"precision={precision}",
-            *PRECISIONS[precision][1],
-            f"hydra.run.dir='{folder}'",
-        ]
-        if result_of(folder)["status"] != "done" and not train.run(train.compose(*overrides)).ok:
+        chosen = [f"precision={precision}", *own, *arguments.overrides, f"hydra.run.dir='{folder}'"]
+        if result_of(folder)["status"] != "done" and not train.run(train.compose(*EXPERIMENT, *chosen)).ok:
             sys.exit(1)
-    if not arguments.only:
-        plot(arguments.folder, arguments.image)
+    plot(arguments.folder, arguments.folder / "precision.png")
 
 
 if __name__ == "__main__":

@@ -4,6 +4,7 @@ import math
 import re
 import sys
 from dataclasses import dataclass, field
+from statistics import fmean
 from typing import NamedTuple
 
 import numpy as np
@@ -69,9 +70,9 @@ def compare(run: Record, plain: Record, tolerance: Tolerance, steps: int, window
         span = slice(max(end - window, 0), end)
         loss = size = math.inf
         if len(run.loss) >= end:
-            loss = _ratio_gap(np.mean(run.loss[span]), np.mean(plain.loss[span]))
+            loss = _ratio_gap(fmean(run.loss[span]), fmean(plain.loss[span]))
             # The median, since two healthy runs have their spikes at different steps.
-            size = _ratio_gap(np.median(run.grad_norm[span]), np.median(plain.grad_norm[span]))
+            size = _ratio_gap(*(float(np.median(r.grad_norm[span])) for r in (run, plain)))
         measures.append(Measure("loss", end, None, loss, tolerance.loss))
         measures.append(Measure("grad_norm", end, None, size, tolerance.grad_norm))
     return measures
@@ -117,8 +118,8 @@ def _norm(vector: NDArray[np.float64]) -> float:
     return float(np.linalg.norm(vector))
 
 
-def _ratio_gap(a: float | np.floating, b: float | np.floating) -> float:
+def _ratio_gap(a: float, b: float) -> float:
     """How much the larger exceeds the smaller, so that half and double are equally wrong."""
     if a == b:
         return 0.0
-    return float(abs(a - b) / np.minimum(a, b)) if a > 0 and b > 0 else math.inf
+    return abs(a - b) / min(a, b) if a > 0 and b > 0 else math.inf
