@@ -18,7 +18,6 @@ from train.config.compose import compose
 from train.config.origins import Tier, put
 from train.config.overrides import key_of, search_folders
 from train.config.schema import Config
-from train.config.sources import parse
 from train.errors import ConfigError
 from train.exits import DONE, FAILED, REFUSED
 from train.nodes import torchrun_world_size
@@ -28,7 +27,7 @@ from train.resolve import resolve
 from train.run_folder import FORMAT_VERSION, claim_folder, write_json
 from train.sweep import objective, trials
 from train.sweep.folders import Folders
-from train.sweep.sweepers import HydraSettings, split
+from train.sweep.sweepers import HydraSettings, split, value_of
 from train.sweep.trials import Trial
 
 type ConfigDir = str | os.PathLike[str] | None
@@ -90,7 +89,7 @@ class Multirun:
         return os.path.relpath(trial.folder, self.folder) if trial.folder else None
 
     def record(self, varied: list[str], trial: Trial) -> dict[str, Any]:
-        settings = {key_of(line): parse(line).value() for line in varied}
+        settings = {key_of(line): value_of(line) for line in varied}
         outcome = {"status": trial.status, "labels": ", ".join(trial.labels)} | trial.figures
         return settings | outcome | {"error": trial.error, "folder": trial.folder and str(trial.folder)}
 

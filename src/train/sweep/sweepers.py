@@ -31,6 +31,14 @@ def is_swept(line: str) -> bool:
     return False
 
 
+def value_of(line: str) -> Any:
+    """A plugin may hand a value back without its quotes, and then it is text."""
+    with suppress(HydraException):
+        if not is_swept(line):
+            return parse(line).value()
+    return line.partition("=")[2]
+
+
 def split(overrides: Sequence[str]) -> tuple[list[str], list[str]]:
     """The overrides that all jobs share, and those that vary. As in Hydra, a key's last mention counts."""
     last = {key_of(line): line for line in overrides}
