@@ -104,7 +104,7 @@ def _limit(name: str, sketch: NDArray[np.float64], tolerance: Tolerance) -> floa
     if ".router." in name:
         return _ROUTER_ALLOWANCE * limit
     # Rounding errors do not average out over a handful of values, such as one for each Mamba head.
-    return limit * max(1.0, math.sqrt(_FEW_VALUES / max(np.count_nonzero(sketch), 1)))
+    return limit * max(1.0, math.sqrt(_FEW_VALUES / max(int(np.count_nonzero(sketch)), 1)))
 
 
 def _in_model_order(name: str) -> tuple[int, list[str]]:
