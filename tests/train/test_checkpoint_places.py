@@ -54,3 +54,38 @@ def _check_runs():
 
 def test_pieces_of_any_runs_make_up_the_plain_tensor():
     assert run_ranks(1, _check_runs) == [True]
+
+
+class _AdamWithRemainders:
+    """The part of Transformer Engine's Adam that holds state. It needs a GPU, and this does not."""
+
+    master_weights = store_param_remainders = True
+
+    def __init__(self, weights):
+        self.state = {weights: {"exp_avg": None}}
+
+    def set_scaled_state(self, weights, name, values):
+        self.state[weights][name] = values
+
+    def get_unscaled_state(self, weights, name):
+        return self.state[weights][name]
+
+
+def _check_remainders():
+    import torch
+
+    from train_models.upstream.checkpoint import Share
+
+    exact = torch.randn(5000, generator=torch.Generator().manual_seed(0))
+    weights = torch.zeros_like(exact, dtype=torch.bfloat16)
+    share = Share(_AdamWithRemainders(weights), weights, 0)
+
+    share.write_weights(exact.clone())
+
+    assert share.optimizer.state[weights]["master_param"].dtype == torch.int16
+    assert (weights.float() - exact).abs().equal((exact.bfloat16().float() - exact).abs())
+    return share.read_weights().equal(exact)
+
+
+def test_main_weights_split_into_the_nearest_bf16_and_a_remainder():
+    assert run_ranks(1, _check_remainders) == [True]
