@@ -78,7 +78,7 @@ def _on_cpu(folder, *settings):
     return RunFolder(folder).read_metrics()
 
 
-@pytest.mark.parametrize("model", ["deepseek_v3", "nemotron_3_nano"])
+@pytest.mark.parametrize("model", ["qwen3_30b_a3b", "deepseek_v3", "nemotron_3_nano"])
 def test_a_run_moves_to_the_cpu_and_back(model, tmp_path):
     settings = (*TINY, f"model={model}", "steps=6", "seq_length=128", "data.workers=0", "kernels=stock")
     straight = train_in_forks(tmp_path / "gpu", *settings)
