@@ -95,6 +95,11 @@ class Draft:
         if old != value:
             self.changes[key] = Change(key, old, value, reason)
 
+    def _in_effect(self, key: str) -> Any:
+        """Megatron's default names a flex backend even where the dispatcher uses none."""
+        unused = key == "megatron.moe_flex_dispatcher_backend" and self["moe_token_dispatcher_type"] != "flex"
+        return None if unused else self[key]
+
     def copy(self) -> "Draft":
         twin = copy.copy(self)
         twin.settings, twin.changes, twin.notes = dict(self.settings), dict(self.changes), list(self.notes)
@@ -104,7 +109,7 @@ class Draft:
         """The job as it stands. A listed change shows its final value, which may have been derived since."""
         values = {key: setting.value for key, setting in self.settings.items()}
         config = keys.build(Config, keys.nest(values))
-        changes = (replace(change, new=self[change.key]) for change in self.changes.values())
+        changes = (replace(change, new=self._in_effect(change.key)) for change in self.changes.values())
         return Job(
             replace(config, context=replace(self.context, origins=dict(self.settings))),
             tuple(change for change in changes if change.old != change.new),
