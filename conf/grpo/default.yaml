@@ -50,7 +50,7 @@ presets:
     model.moe_router_dtype: fp32
   builtin_task:
     optim.lr: 1.0e-3
-    steps: 100
+    steps: 200
     seq_length: 8
     micro_batch_size: null
     grpo.loss.kl_weight: 0.1
