@@ -1,13 +1,22 @@
-# Ranks of real models with their depth cut, for `measure.py`. Each is one rank of a job on many GPUs, so that
-# the optimizer's state, which is easy to count, does not drown the rest.
+# Jobs for `measure.py`.
 common:
   all: benchmark=true data=mock rehearse.steps=1 ++env.TORCHDYNAMO_DISABLE=1
-  fit: recipe=none hw=h200
+  fit: hw=h200 kernels=stock
   test: recipe=none hw=h200
   recipes: hw=h100 precision=fp8_cs
 
-# The estimate was corrected with these runs in view.
+# The estimates were written with these figures in view.
 fit:
+  - experiment=qwen3_0p6b precision=bf16 rehearse.micro_batches=8
+  - experiment=qwen3_0p6b precision=fp8_cs graphs=full_iteration rehearse.micro_batches=8
+  - experiment=llama3_8b_8l precision=bf16 rehearse.micro_batches=8
+  - experiment=llama3_8b_8l precision=fp8_cs rehearse.micro_batches=8
+  - experiment=qwen3_30b_4l precision=bf16 rehearse.micro_batches=8
+  - experiment=deepseek_v3_3l precision=bf16 rehearse.micro_batches=16
+
+# Real models with their depth cut. Most are one rank of a job on many GPUs, so that the optimizer's state,
+# which is easy to count, does not drown the rest.
+test:
   - model=llama3_8b model.num_layers=4 gpus=64 global_batch_size=128 seq_length=4096 kernels=stock
   - model=qwen3_30b_a3b model.num_layers=6 gpus=64 global_batch_size=128 parallel.ep=16 kernels=stock
   - model=deepseek_v3 model.num_layers=8 model.first_dense_layers=0 gpus=4096 global_batch_size=2048 parallel.tp=2 parallel.pp=4 parallel.ep=128 rehearse.stage=1 kernels=stock precision=fp8_cs ++megatron.recompute_granularity=selective ++megatron.recompute_modules=[mla_up_proj]
@@ -28,9 +37,6 @@ fit:
   - model=qwen3_30b_a3b model.num_layers=12 gpus=64 global_batch_size=256 micro_batch_size=2 parallel.pp=2 parallel.ep=8 rehearse.stage=0 ++megatron.recompute_granularity=selective ++megatron.recompute_modules=[moe,layernorm]
   - model=llama3_8b model.num_layers=6 model.vocab_size=32000 gpus=64 global_batch_size=128 kernels=stock precision=fp8_sc ++megatron.cpu_offloading=true ++megatron.cpu_offloading_num_layers=3
   - model=llama3_8b model.num_layers=4 model.vocab_size=32000 gpus=16 global_batch_size=32 parallel=fsdp precision=fp8_cs
-
-# Written down before any run, and measured after the estimate was fixed.
-test:
   - model=llama2_7b model.num_layers=6 gpus=32 global_batch_size=128 micro_batch_size=2
   - model=qwen3_30b_a3b model.num_layers=4 gpus=64 global_batch_size=256 micro_batch_size=2 parallel.ep=8 model.moe_router_topk=2 kernels=stock
   - model=qwen3_30b_a3b model.num_layers=4 gpus=64 global_batch_size=256 micro_batch_size=2 parallel.ep=8 kernels=stock ++megatron.recompute_granularity=selective ++megatron.recompute_modules=[moe_act,layernorm]

@@ -2,7 +2,6 @@
 
     python benchmarks/planning/measure.py test --output measured.jsonl --processes 3
 
-Each job is a fork of one process that has imported Megatron, so it starts as fresh as its own process would.
 Peak memory is not disturbed by the jobs beside it. Time is, so it is kept only with one process.
 """
 
@@ -39,12 +38,8 @@ def adapted(case: str) -> Job:
 
 
 def rehearse(name: str, case: str, output: Path, timed: bool) -> None:
-    import torch
-
     job = adapted(case)
     os.environ.update(job.env)
-    if job.env.get("TORCHDYNAMO_DISABLE") == "1":  # The variable itself is read at import.
-        torch.compiler.set_stance("force_eager")
     with tempfile.TemporaryDirectory() as folder:
         measured = measure(job, RunFolder(Path(folder)))
     kept = ("out_of_memory", "parameters", "peak_gib", "reserved_gib", *(("step_ms", "outside_gib") * timed))
@@ -53,25 +48,18 @@ def rehearse(name: str, case: str, output: Path, timed: bool) -> None:
         print(json.dumps(row | {key: measured[key] for key in kept if key in measured}), file=file)
 
 
-def import_megatron() -> None:
-    """Without starting CUDA, which a fork could not use after that."""
-    os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
-    import train.engine.pretraining  # noqa: F401
-
-
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("set", choices=["fit", "test", "recipes"])
     parser.add_argument("--output", type=Path, required=True)
     parser.add_argument("--processes", type=int, default=1)
     arguments = parser.parse_args()
-    import_megatron()
-    forks, processes = multiprocessing.get_context("fork"), []
+    fresh, processes = multiprocessing.get_context("spawn"), []
     for case in cases(arguments.set):
         while len(running := [each.sentinel for each in processes if each.is_alive()]) >= arguments.processes:
             wait(running)
         timed = arguments.processes == 1
-        processes.append(forks.Process(target=rehearse, args=(arguments.set, case, arguments.output, timed)))
+        processes.append(fresh.Process(target=rehearse, args=(arguments.set, case, arguments.output, timed)))
         processes[-1].start()
     for process in processes:
         process.join()

@@ -75,11 +75,11 @@ def compare_runs() -> None:
             )
 
 
-def compare_layouts() -> None:
+def compare_layouts(every: int) -> None:
     """A recipe agrees with the search if its sizes are among the best five, or within 5% of the best."""
     cells = {replace(cell, gpus=0): cell for cell in reversed(catalogue()) if cell.variant == "default"}
-    agreed = 0
-    for cell in reversed(cells.values()):
+    chosen, agreed = list(reversed(cells.values()))[::every], 0
+    for cell in chosen:
         config = train.compose(*cell.overrides)
         planned = train.plan(config)
         best = [trial for _, trial in best_layouts(config, planned.job)[0]]
@@ -92,10 +92,15 @@ def compare_layouts() -> None:
         print(
             cell.model, cell.hw, cell.entry, f"{ratio:.2f}", "listed" * listed, "| best:", found, flush=True
         )
-    print(f"{agreed} of {len(cells)} agree")
+    print(f"{agreed} of {len(chosen)} agree")
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("what", choices=["runs", "layouts"])
-    {"runs": compare_runs, "layouts": compare_layouts}[parser.parse_args().what]()
+    parser.add_argument("--every", type=int, default=1, help="of the recipes, take only each n-th")
+    arguments = parser.parse_args()
+    if arguments.what == "runs":
+        compare_runs()
+    else:
+        compare_layouts(arguments.every)

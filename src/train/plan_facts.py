@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from train.config.keys import spell
-from train.config.origins import Tier
+from train.config.origins import Setting, Tier
 from train.estimate.flops import flops_per_token, peak
 from train.estimate.memory import Memory
 from train.estimate.parameters import count_parameters
@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 
 Row = tuple[str, str]
 
+_NAMES = ("action", "model.name", "precision.name")
 _STEP_PARTS = {
     "compute": "GEMMs and attention",
     "memory": "memory traffic",
@@ -147,16 +148,19 @@ def change_rows(job: Job) -> list[Row]:
     return [(reason, ", ".join(shown)) for reason, shown in by_reason.items()]
 
 
+def _setter(job: Job, setting: Setting) -> str:
+    """Without the entry of a recipe's file, or the reason for a derived value."""
+    typed = setting.source in job.config.context.overrides
+    return "overrides" if typed else setting.source.partition(": ")[0]
+
+
 def setting_rows(job: Job) -> list[Row]:
     """The values that differ from the defaults, by who set them, the strongest first."""
-    by_source: dict[str, list[str]] = {}
+    by_setter: dict[str, list[str]] = {}
     origins = sorted(job.config.context.origins.items(), key=lambda item: (-item[1].tier, item[0]))
     for key, setting in origins:
-        described = key.startswith(("hw.", "proxy.")) and setting.tier < Tier.KEY
-        stated = setting.tier > Tier.DERIVED or (setting.tier == Tier.DERIVED and setting.value is not None)
-        if stated and not described and key != "action":
-            typed = setting.source in job.config.context.overrides
-            by_source.setdefault("overrides" if typed else setting.source, []).append(
-                f"{key}={spell(setting.value)}"
-            )
-    return [(source, " ".join(settings)) for source, settings in by_source.items()]
+        shown_above = key in _NAMES or (key.startswith(("hw.", "proxy.")) and setting.tier < Tier.KEY)
+        is_empty = setting.tier == Tier.DERIVED and setting.value is None
+        if setting.tier > Tier.DEFAULT and not (shown_above or is_empty):
+            by_setter.setdefault(_setter(job, setting), []).append(f"{key}={spell(setting.value)}")
+    return [(setter, " ".join(settings)) for setter, settings in by_setter.items()]

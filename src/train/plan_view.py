@@ -28,6 +28,7 @@ _SHORT_HEADINGS = {
     "communication": "comms",
     "allocator": "alloc",
 }
+_ON_SETTINGS = "that differ from the defaults (plan.explain=KEY says why)"
 _BAR_WIDTH = 40
 
 
@@ -62,9 +63,9 @@ def _step(speed: Speed) -> Iterator[Line]:
         yield Line(text=f"{name:<21} {figure(ms):>8} ms {share:>4.0%} {bar}".rstrip(), wraps=False)
 
 
-def by_source(title: str, rows: list[tuple[str, str]]) -> Iterator[Line]:
+def by_source(title: str, rows: list[tuple[str, str]], remark: str = "") -> Iterator[Line]:
     if rows:
-        yield from heading(title)
+        yield from heading(title, remark)
         yield from (Line(f"{source}: ", text, "cyan") for source, text in rows)
 
 
@@ -93,7 +94,7 @@ def render(plan: "Plan", detailed: bool) -> Page:
     job = plan.job
     lines = labelled([*plan_facts.job_rows(job), *plan_facts.estimate_rows(plan)])
     if detailed:
-        lines += by_source("Settings that differ from the defaults", plan_facts.setting_rows(job))
+        lines += by_source("Settings", plan_facts.setting_rows(job), _ON_SETTINGS)
         lines += _stages(job, plan.memory) if job.config.parallel.pp > 1 else ()
         lines += _memory(plan.memory) if plan.memory else ()
         lines += _step(plan.speed) if plan.speed else ()

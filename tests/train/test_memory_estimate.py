@@ -96,7 +96,7 @@ def test_the_kernels_sizes_are_the_ones_that_the_estimate_assumes():
 @pytest.mark.parametrize(
     "overrides",
     [
-        "model=llama3_70b hw=h100 gpus=64 parallel.tp=4 global_batch_size=256",
+        "model=llama3_70b hw=h100 parallel.pp=1",
         "model=llama3_8b hw=h100 recipe=none micro_batch_size=8",
         "model=qwen3_235b_a22b hw=h100 gpus=8",
     ],
@@ -146,3 +146,10 @@ def test_no_layout_however_senseless_makes_the_plan_raise():
 def test_a_proxy_is_cut_until_it_fits():
     job = resolve(train.compose("model=deepseek_v3", "hw=gb200", "proxy=node"))
     assert train.plan(job.config).memory.fits()
+
+
+def test_a_published_recipe_is_warned_of_but_not_refused_until_it_is_made_fuller():
+    recipe = "model=llama31_405b hw=gb200 precision=bf16 gpus=128 steps=7"
+    for more, severity in (((), "warning"), (("++megatron.grad_reduce_in_fp32=true",), "error")):
+        plan = train.plan(train.compose(*recipe.split(), *more))
+        assert [problem.severity for problem in plan.problems if problem.keys == ("memory",)] == [severity]

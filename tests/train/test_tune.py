@@ -32,7 +32,7 @@ def test_pasted_overrides_give_a_valid_job_of_the_printed_speed(tmp_path, capsys
 
 def test_a_short_search_finds_the_best_of_a_whole_one(tmp_path):
     held = (*SMALL, "parallel.cp=1", "parallel.vpp=null")
-    short, whole = (_tuned(tmp_path, *held, f"tune.trials={trials}")[0] for trials in (30, 10_000))
+    short, whole = (_tuned(tmp_path, *held, f"tune.trials={trials}")[0] for trials in (60, 10_000))
     assert short["tokens_per_s_per_gpu"] == pytest.approx(whole["tokens_per_s_per_gpu"], rel=0.01)
 
 

@@ -13,7 +13,7 @@ from train.config.origins import Tier
 from train.config.schema import Config
 from train.estimate.memory import Memory, could_fit, estimate_memory
 from train.job import Job
-from train.resolve import resolve
+from train.resolve import resolve, untuned
 from train.resolve.draft import Draft
 from train.tune.search import SAFE_SHARE, Search, Trial, usable
 from train.tune.space import Space
@@ -58,8 +58,8 @@ def _more_gpus(config: Config, job: Job) -> list[Fix]:
 
 def _fixes(config: Config, job: Job) -> list[Fix]:
     """The cheapest first."""
-    chosen_for_the_user = job.origin("parallel.pp").tier == Tier.DERIVED
-    fixes = _other_layouts(config, job, whole=chosen_for_the_user) if could_fit(job) else []
+    whole = untuned.applies(Draft(config))  # A layout that was chosen for the user goes if a part is stated.
+    fixes = _other_layouts(config, job, whole) if could_fit(job) else []
     if not fixes and not job.config.hw.local and job.config.proxy.kind == "none":
         fixes = _more_gpus(config, job)[:1]
     return fixes
@@ -84,9 +84,8 @@ def _refusal(config: Config, job: Job, summary: str) -> Problem:
     if not (fixes := _fixes(config, job)):
         smaller = job.config.hw.local and job.config.proxy.kind == "none"
         outlook = "No layout was found that fits." + " proxy=gpu trains a part of the model." * smaller
-        return error(
-            ["memory"], "\n".join([summary, outlook, overrule]), ["proxy=gpu" if smaller else OVERRULE]
-        )
+        way_out = "proxy=gpu" if smaller else OVERRULE
+        return error(["memory"], "\n".join([summary, outlook, overrule]), [way_out])
     (fix, cheapest), *others = fixes
     lines = [summary, f"The cheapest fix that was found needs {_cost(cheapest)}."]
     lines += [
@@ -113,11 +112,10 @@ def memory_fits(config: Config, job: Job, memory: Memory) -> Iterator[Problem]:
         return
     summary = _summary(job, memory)
     if memory.fits(1 + TOLERANCE):
-        yield warning(
-            ["memory"], f"{summary} That is within the estimate's error: action=rehearse measures it."
-        )
+        advice = "That is within the estimate's error: action=rehearse measures it."
+        yield warning(["memory"], f"{summary} {advice}")
     elif _is_no_fuller_than_its_recipe(config, memory):
-        advice = "The recipe is published for this GPU, so it is not refused. Try action=rehearse first."
+        advice = "The recipe was tuned for this GPU, so it is not refused. Try action=rehearse first."
         yield warning(["memory"], f"{summary} {advice}")
     elif not job.config.plan.check_memory:
         yield warning(["memory"], f"{summary} It is started only because of {OVERRULE}.")

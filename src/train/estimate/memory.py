@@ -165,26 +165,31 @@ def _embedding_gradient(s: Share, parts: Counter[Part]) -> float:
     return dense * s.weights(Part("embedding")).matrices[0].size * s.value_bytes * (1 + tied)
 
 
-def _rank(s: Share, rank: int, of: Callable[[Part], Footprint]) -> RankMemory:
-    parts = s.held_parts(rank)
-    scaled = ([size * count for size in state.of_part(s, part)] for part, count in parts.items())
-    weights, gradients, optimizer, updating = map(sum, zip([0.0] * 4, *scaled, strict=True))
-    passes = [_pass(s, stage, of) for stage in s.stages(rank)] or [_Pass(0, 0, 0, 0, 0)]
+def _at_the_peak(job: Job, rank: int, passes: list[_Pass]) -> tuple[tuple[int, ...], float, float, float]:
+    """The micro-batches on each virtual stage, and the bytes of activations, of logits and of working."""
     sizes = [each.activations + each.logits for each in passes]
     held, backward = max(
-        schedule.fullest_moments(s.job, rank, len(passes)),
+        schedule.fullest_moments(job, rank, len(passes)),
         key=lambda moment: sum(map(operator.mul, moment[0], sizes)) + passes[moment[1]].working,
     )
     kept = sum(count * each.activations for count, each in zip(held, passes, strict=True))
     logits = sum(count * each.logits for count, each in zip(held, passes, strict=True))
-    logits += passes[backward].working_logits
-    working = passes[backward].working - passes[backward].working_logits
+    running = passes[backward]
+    return held, kept, logits + running.working_logits, running.working - running.working_logits
+
+
+def _rank(s: Share, rank: int, of: Callable[[Part], Footprint]) -> RankMemory:
+    parts = s.held_parts(rank)
     parameters = sum(s.weights(part).held * count for part, count in parts.items())
-    built_whole = parameters * s.value_bytes * (not s.m.init_model_with_meta_device)  # Before FSDP shards it.
-    between_passes = max(
-        updating, _embedding_gradient(s, parts), built_whole - weights - gradients - optimizer
-    )
-    working = max(working, between_passes - kept - logits)
+    scaled = ([size * count for size in state.of_part(s, part)] for part, count in parts.items())
+    weights, gradients, optimizer, updating = map(sum, zip([0.0] * 4, *scaled, strict=True))
+    passes = [_pass(s, stage, of) for stage in s.stages(rank)] or [_Pass(0, 0, 0, 0, 0)]
+    held, kept, logits, working = _at_the_peak(s.job, rank, passes)
+
+    # The peak may also come when no activations are held: in the update, or before FSDP shards the model.
+    unsharded = parameters * s.value_bytes * (not s.m.init_model_with_meta_device)
+    otherwise = max(updating, _embedding_gradient(s, parts), unsharded - weights - gradients - optimizer)
+    working = max(working, otherwise - kept - logits)
     heads = [s.head() for stage in s.stages(rank) if stage.loss]  # Tied to the embedding, it is not held.
     allocated = {
         "weights": weights,

@@ -8,6 +8,7 @@ from train.estimate.shards import Matrix, Part, Share
 DTYPE_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2, "uint8": 1}
 _MOMENTS = {"sgd": 1, "lion": 1, "muon": 1, "dist_muon": 1}  # Adam and the others keep two.
 _GEMM_WORKSPACE = 32 * 2**20
+_GEMM_WORKSPACES = 3  # Transformer Engine's, and PyTorch's for each pass.
 _GROUPED_GEMM_STREAMS = 4
 
 
@@ -130,7 +131,7 @@ def workspace(s: Share, parts: frozenset[Part]) -> float:
     else:  # Then one weight's real gradient exists at a time.
         placeholders = max((each.size for each in matrices if each.name != "embedding"), default=0)
     grouped = any(each.routed for each in matrices) and "experts" not in s.kernels
-    gemms = _GEMM_WORKSPACE * (2 + _GROUPED_GEMM_STREAMS * grouped) * s.job.on_gpu
+    gemms = _GEMM_WORKSPACE * (_GEMM_WORKSPACES + _GROUPED_GEMM_STREAMS * grouped) * s.job.on_gpu
 
     whole = {part: sum(_whole_for_a_while(s, each) for each in s.weights(part).matrices) for part in parts}
     tables = sum(size for part, size in whole.items() if part.name in ("embedding", "head"))

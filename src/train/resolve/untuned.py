@@ -18,7 +18,12 @@ from train.tune.space import KEYS, SIZES, Layout, Space
 _TRIALS = 50
 _STATE_BYTES = 18  # For a parameter: BF16 weights, and FP32 gradients, main weights and moments.
 _STATE_SHARE = 0.5  # Of the memory of as many GPUs as are chosen. Activations and copies need the rest.
-_STATES_A_LAYOUT = (*(f"parallel.{name}" for name in (*SIZES, "etp", "gtp")), "use_megatron_fsdp")
+_STATES_A_LAYOUT = (
+    *(f"parallel.{name}" for name in (*SIZES, "etp", "gtp")),
+    "use_megatron_fsdp",
+    "pipeline_model_parallel_layout",
+    "tensor_parallel_num_weight_shards",
+)
 
 
 def _is_tuned(draft: Draft) -> bool:
@@ -26,7 +31,7 @@ def _is_tuned(draft: Draft) -> bool:
     return draft["gpus"] in tuned_counts[:1]
 
 
-def _applies(draft: Draft) -> bool:
+def applies(draft: Draft) -> bool:
     left_to_us = draft["recipe"] != "none" and draft["proxy.kind"] == "none"
     stated = any(draft.tier(key) > Tier.RECIPE for key in _STATES_A_LAYOUT)
     return bool(left_to_us and draft["hw.memory_gib"] and not stated and not _is_tuned(draft))
@@ -75,7 +80,7 @@ def _search(draft: Draft, job: Job, complete: Callable[[Draft], Job]) -> tuple[S
 
 def choose_layout(draft: Draft, complete: Callable[[Draft], Job]) -> None:
     """`complete` resolves a candidate, so that its memory and speed can be judged."""
-    if not _applies(draft):
+    if not applies(draft):
         return
     job = complete(draft.copy())
     if not has_sound_values(job):
@@ -88,11 +93,8 @@ def choose_layout(draft: Draft, complete: Callable[[Draft], Job]) -> None:
     space, trial = _search(draft, job, complete)
     if trial is None or not trial.valid:
         return
-    _set(
-        draft,
-        space.values(trial.layout, whole=True),
-        "a layout that fits" if trial.fits else "a plain layout",
-    )
+    reason = "a layout that fits" if trial.fits else "a plain layout, since none was found that fits"
+    _set(draft, space.values(trial.layout, whole=True), reason)
     if trial.fits and (trial.layout != space.origin or not draft["hw.local"]):
         draft.notes.append(
             f"No recipe is tuned for {job.config.model.name} in {job.precision} on {job.gpus} x "
