@@ -15,6 +15,7 @@ LAYOUTS = [
     ("llama3_8b", "parallel.pp=2 parallel.vpp=2 gpus=4"),
     ("llama3_8b", "parallel.cp=2"),
     ("llama3_8b", "parallel=fsdp gpus=2"),
+    ("llama3_8b", "parallel=fsdp gpus=2 ++megatron.megatron_fsdp_version=2"),
     ("llama3_8b", "gpus=2 ++megatron.use_distributed_optimizer=false"),
     ("qwen3_0p6b", "parallel.tp=2 parallel.pp=2"),
     ("qwen3_30b_a3b", "parallel.ep=2 dispatch=allgather"),
