@@ -1,1 +1,2 @@
+# @package _global_
 {}

@@ -25,7 +25,6 @@ class Tiling:
     warps: int
     pieces: int  # a tile leaves through shared memory in this many slices
     tiles_each: int = 1  # of the weight gradient, for one program
-    mode: int = 0
 
 
 _STEP_BYTES = 128  # of each row, for one step along the sum
@@ -159,25 +158,10 @@ def add_weight_gradients_reference(
 
 
 @triton.jit
-def _prefetch(
-    matrix, row, column, HEIGHT: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr
-):
-    """Start a tile on its way to the L2 cache, where the sum will be added to it."""
-    LINE: tl.constexpr = 1024 // matrix.dtype.element_ty.primitive_bitwidth
-    line = tl.arange(0, ROWS * COLUMNS // LINE)
-    row = tl.minimum(row + line // (COLUMNS // LINE), HEIGHT - 1)
-    column = tl.minimum(column + line % (COLUMNS // LINE) * LINE, WIDTH - 1)
-    address = matrix + row.to(tl.int64) * WIDTH + column
-    tl.inline_asm_elementwise(
-        "prefetch.global.L2 [$1]; mov.b32 $0, 0;", "=r,l", [address], tl.int32, False, 1
-    )
-
-
-@triton.jit(do_not_specialize=["total_stride"])
 def _add_weight_gradients(
-    grad, inputs, totals, total_base, total_index, total_stride, starts, counts, scale,
+    grad, inputs, totals, total_index, starts, counts, scale,
     HEIGHT: tl.constexpr, WIDTH: tl.constexpr, COLUMNS: tl.constexpr, STEP: tl.constexpr,
-    PROGRAMS: tl.constexpr, MODE: tl.constexpr,
+    PROGRAMS: tl.constexpr,
 ):  # fmt: skip
     ROWS: tl.constexpr = totals.block_shape[1]
     down: tl.constexpr = (HEIGHT + ROWS - 1) // ROWS
@@ -186,12 +170,8 @@ def _add_weight_gradients(
     if steps == 0:
         return
     matrix = tl.load(total_index + tl.program_id(1))
-    total_base += matrix * total_stride
     factor = 1.0 if scale is None else tl.load(scale)
     finished = 0
-    if MODE == 1:
-        i, j = _place(tl.program_id(0), down, across)
-        _prefetch(total_base, i * ROWS, j * COLUMNS, HEIGHT, WIDTH, ROWS, COLUMNS)
     parts = 1 if scale is None else tl.cdiv(steps, _FP8_STEPS)
     for job in tl.range(tl.cdiv(down * across - tl.program_id(0), PROGRAMS) * parts, flatten=True):
         i, j = _place(tl.program_id(0) + job // parts * PROGRAMS, down, across)
@@ -209,11 +189,6 @@ def _add_weight_gradients(
         i, j = _place(tl.program_id(0) + finished // parts * PROGRAMS, down, across)
         finished += 1  # noqa: SIM113
         _write(totals, total * factor, matrix.to(tl.int32), i * ROWS, j * COLUMNS, True)
-        if MODE == 1 and down * across > PROGRAMS:
-            i, j = _place(
-                tl.minimum(tl.program_id(0) + finished // parts * PROGRAMS, down * across - 1), down, across
-            )
-            _prefetch(total_base, i * ROWS, j * COLUMNS, HEIGHT, WIDTH, ROWS, COLUMNS)
 
 
 @kernel_for(add_weight_gradients_reference)
@@ -232,7 +207,7 @@ def add_weight_gradients(
     )
     _add_weight_gradients[(programs, len(layout.counts))](
         *operands, totals.descriptor(tiling.rows, tiling.columns // tiling.pieces),
-        totals.base, totals.index, totals.stride, layout.starts, layout.counts, scale,
-        height, width, tiling.columns, step, programs, tiling.mode,
+        totals.index, layout.starts, layout.counts, scale,
+        height, width, tiling.columns, step, programs,
         num_stages=tiling.stages, num_warps=tiling.warps,
     )  # fmt: skip
