@@ -91,7 +91,7 @@ def replace_qk_norm_rope() -> None:
 
 
 def skip_mla_autotuning() -> None:
-    """Each process would compile and time eight tilings of four kernels. These are the fastest on Hopper."""
+    """Each process would compile and time eight tilings of each of four kernels."""
     tilings = {
         rope._autotuned_mla_rope_fwd_inplace_kernel: 32,
         rope._autotuned_mla_rope_bwd_inplace_kernel: 32,
