@@ -28,6 +28,9 @@ def derive_environment(draft: Draft) -> None:
     if not draft.on_gpu:
         _set(draft, "the job runs on the CPU", CUDA_VISIBLE_DEVICES="")
         _set(draft, "spinning threads crawl on a busy machine", OMP_WAIT_POLICY="PASSIVE")
+        activation = draft["micro_batch_size"] * draft["seq_length"] * draft["model.hidden_size"]
+        if activation <= _ONE_THREAD_ACTIVATION:
+            _set(draft, "waking a thread takes longer than these operations", OMP_NUM_THREADS="1")
         return
     _kernels(draft)
     _allocator(draft)
