@@ -3,7 +3,7 @@ kind: tiny
 sizes:
   steps: 100
   seq_length: 64
-  micro_batch_size: 4
+  micro_batch_size: 8
   global_batch_size: 16
   optim.lr: 3.0e-3
   model.init_method_std: 0.04

@@ -14,6 +14,7 @@ DETERMINISTIC = {
     "CAUSAL_CONV1D_DETERMINISTIC": "1",
 }
 ATTENTION_SWITCHES = {"flash": "NVTE_FLASH_ATTN", "fused": "NVTE_FUSED_ATTN", "unfused": "NVTE_UNFUSED_ATTN"}
+_ONE_THREAD_ACTIVATION = 2**17  # Elements.
 
 
 def _set(draft: Draft, reason: str, **variables: object) -> None:
