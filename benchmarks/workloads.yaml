@@ -51,7 +51,7 @@ stock:
   profile: BENCHMARK_PROFILE=1 # each kernel's time in one more step, in results.json
 
 ours:
-  always: steps=100
+  always: steps=100 kernels=fused
   qwen3_0p6b: experiment=qwen3_0p6b
   llama3_8b_8l: experiment=llama3_8b_8l
   qwen3_30b_4l: experiment=qwen3_30b_4l
@@ -64,7 +64,6 @@ ours:
   layer_graphs: graphs=te graphs.warmup_steps=2
   cudnn_norm: norm=cudnn
   profile: BENCHMARK_PROFILE=1
-  stock_kernels: kernels=stock
 
 # What runs when no name is given.
 runs:
