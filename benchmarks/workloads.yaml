@@ -63,6 +63,7 @@ ours:
   graph: graphs=full_iteration graphs.warmup_steps=2
   layer_graphs: graphs=te graphs.warmup_steps=2
   cudnn_norm: norm=cudnn
+  stock_kernels: kernels=stock
   profile: BENCHMARK_PROFILE=1
 
 # What runs when no name is given.

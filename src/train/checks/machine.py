@@ -18,6 +18,7 @@ def hardware_is_here(job: Job) -> Iterator[Problem]:
     if here and job.on_gpu and (here.hardware.name != wanted.name or here.gpus < needed):
         has = f"{here.gpus} x {here.hardware.description}" if here.gpus else "no GPU"
         message = f"The job needs {needed} x {wanted.description}, and this machine has {has}."
+        message += " Shrink it to fit here with a proxy, or send it to a cluster with launcher=slurm."
         yield error(["hw.name", "gpus"], message, ["proxy=tiny"])
 
 
