@@ -12,7 +12,7 @@ thresholds:
   grad_norm: 0.1
   slowdown: null # models this small wait for the host
 runs:
-  llama_graphs: model=llama31_8b precision=bf16 graphs=te norm=cudnn
-  qwen3_moe_fp8: model=qwen3_30b_a3b precision=fp8_cs
+  llama_graphs: model=llama31_8b precision=bf16 graphs=te norm=cudnn kernels=fused
+  qwen3_moe_fp8: model=qwen3_30b_a3b precision=fp8_cs kernels=fused
   deepseek_fp8_stock: model=deepseek_v3 precision=fp8_sc kernels=stock
-  nemotron: model=nemotron_3_super precision=bf16
+  nemotron: model=nemotron_3_super precision=bf16 kernels=fused
