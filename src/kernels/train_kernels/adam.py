@@ -10,10 +10,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from train_kernels.fp8 import cast_reference, raise_amax, scale_of
+from train_kernels.fp8 import SMALLEST_AMAX, raise_amax
 from train_kernels.launch import kernel_for
 
 _BLOCK, _PIECE = tl.constexpr(4096), tl.constexpr(512)
+_LARGEST_E4M3 = tl.constexpr(448.0)
 _COLUMNS = tl.constexpr(8)  # of the table: a shard's fields, then its size
 
 
@@ -128,19 +129,25 @@ def adamw(grad_scale: Tensor, shards: Sequence[Shard], step: Step) -> None:
     _adamw[(len(block_shard),)](table, block_shard, grad_scale, numbers, num_warps=16)
 
 
+def fp8_multiplier(amax: Tensor) -> Tensor:
+    """Transformer Engine's to the last bit, since it is the one that quantizes a checkpoint's weights."""
+    return torch.full_like(amax, _LARGEST_E4M3.value) / amax.clamp(min=SMALLEST_AMAX.value)
+
+
 def copy_to_fp8_reference(amaxes: Tensor, shards: Sequence[Shard]) -> None:
     for shard in shards:
         assert shard.copy is not None and shard.amax is not None
-        shard.copy.copy_(cast_reference(shard.value.bfloat16(), shard.amax, torch.float8_e4m3fn)[0])
+        shard.copy.copy_(shard.value.bfloat16().float() * fp8_multiplier(shard.amax))
 
 
 @triton.jit
 def _round(row, offset, inside):
     ALIGNED: tl.constexpr = inside is None
-    scale = scale_of(tl.load(_field(row, 5, tl.float32, False)), 448.0)
+    amax = tl.maximum(tl.load(_field(row, 5, tl.float32, False)), SMALLEST_AMAX)
+    multiplier = tl.div_rn(tl.full([], _LARGEST_E4M3, tl.float32), amax)
     # Through BF16, as Transformer Engine does it.
     value = tl.load(_field(row, 0, tl.float32, ALIGNED) + offset, inside).to(tl.bfloat16).to(tl.float32)
-    tl.store(_field(row, 4, tl.float8e4nv, ALIGNED) + offset, (value * (1 / scale)).to(tl.float8e4nv), inside)
+    tl.store(_field(row, 4, tl.float8e4nv, ALIGNED) + offset, (value * multiplier).to(tl.float8e4nv), inside)
 
 
 @triton.jit

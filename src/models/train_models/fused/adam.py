@@ -5,8 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from train_kernels.adam import Shard, Step, adamw, copy_to_fp8
-from train_kernels.fp8 import scale_for
+from train_kernels.adam import Shard, Step, adamw, copy_to_fp8, fp8_multiplier
 from train_models.upstream import fused as upstream
 
 
@@ -89,4 +88,4 @@ class _Adam:
         if shards:
             copy_to_fp8(self.amaxes, shards)
         scales = [upstream.fp8_scale(parameter).view(1) for parameter in self.fp8_parameters]
-        torch._foreach_copy_(scales, scale_for(self.amaxes, torch.float8_e4m3fn).unbind())
+        torch._foreach_copy_(scales, fp8_multiplier(self.amaxes).reciprocal().unbind())
