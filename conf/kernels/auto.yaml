@@ -1,4 +1,4 @@
-# Ours become the default where whole steps have been measured with them. So far that is nowhere.
+# Ours where they have been measured, and stock elsewhere.
 fused: null
 use: null # names of kernels; all that apply
 fp8_head: false

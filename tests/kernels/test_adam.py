@@ -1,7 +1,7 @@
 import torch
 from closeness import error, wide
 
-from train_kernels.adam import Shard, Step, adamw, copy_to_fp8
+from train_kernels.adam import Shard, Step, adamw, copy_to_fp8, fp8_multiplier
 
 
 def shard_of(size, offset, device, copy_dtype=None, amax=None):
@@ -28,7 +28,8 @@ def test_three_clipped_steps_match_torch_in_float64(device):
         optimizer.step()
         amaxes.zero_()
         adamw(torch.tensor([scale], device=device), shards, Step(number, 0.1, (0.9, 0.95), 1e-3, 0.1))
-    copy_to_fp8(amaxes, shards[3:])
+    assert amaxes.tolist() == [shard.value.bfloat16().abs().max() for shard in shards[3:]]
+    copy_to_fp8(amaxes.copy_(fp8_multiplier(amaxes)), shards[3:])
 
     for parameter, shard in zip(exact, shards, strict=True):
         assert error(shard.value, parameter) < 2e-6
@@ -36,5 +37,4 @@ def test_three_clipped_steps_match_torch_in_float64(device):
     for shard in shards[:2]:
         assert torch.equal(shard.copy, shard.value.bfloat16())
     for shard in shards[3:]:
-        assert shard.amax == shard.value.bfloat16().abs().max()
-        assert error(shard.copy.float() * shard.amax / 448, shard.value) < 0.04
+        assert error(shard.copy.float() / shard.amax, shard.value) < 0.04

@@ -46,7 +46,6 @@ def test_swiglu_with_a_delayed_scale_records_its_largest_value(device, backward,
     expected = torch.autograd.grad(activated, exact, grad.double())[0] if backward else activated
 
     scale = DelayedScale(torch.tensor([16.0], device=device), torch.tensor([0.5], device=device), dtype)
-    out = swiglu_to_fp8(hidden, scale, grad if backward else None)
-    assert error(out.data.float() * out.scale, expected) < bound
-    assert torch.equal(out.transposed.float(), out.data.float().T)
+    data, inverse = swiglu_to_fp8(hidden, scale, grad if backward else None)
+    assert error(data.float() * inverse, expected) < bound
     assert error(scale.amax, expected.abs().max()) < 1e-5

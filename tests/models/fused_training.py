@@ -77,7 +77,8 @@ CASES = {
     "dense": Case(DENSE, tied=True),
     "unpromised": Case(DENSE, promise=False),
     "moe": Case(MOE),
-    "deepseek": Case(DEEPSEEK | {"moe_shared_expert_overlap": True}),
+    # In BF16, rounding would send some tokens of so many layers to other experts. There, all take all.
+    "deepseek": Case(DEEPSEEK | {"moe_shared_expert_overlap": True, "moe_router_topk": 8 if GPU else 3}),
     "dropped tokens": Case(MOE | {"moe_expert_capacity_factor": 0.7}),
     "latent": Case(MOE | SQUARED_RELU | {"mtp_num_layers": 1}, pattern="*E/*E"),
     "recompute": Case(MOE | {"recompute_granularity": "selective", "recompute_modules": ["moe"]}),

@@ -13,8 +13,8 @@ def used(planned):
     return set(planned.job.config.kernels.use)
 
 
-def test_fused_uses_all_but_the_fp8_head():
-    planned = plan(*MOE, "kernels=fused", "precision=fp8_cs")
+def test_on_hopper_all_but_the_fp8_head_are_the_default():
+    planned = plan(*MOE, "precision=fp8_cs")
     assert used(planned) == {"experts", "head", "mlp", "adam", "qk_norm_rope", "quick_start"}
     assert planned.to_dict()["megatron"]["fused_single_qkv_rope"]
     assert planned.to_dict()["env"]["TORCHDYNAMO_DISABLE"] == "1"
@@ -22,7 +22,7 @@ def test_fused_uses_all_but_the_fp8_head():
 
 @pytest.mark.parametrize(
     "override",
-    ["kernels=stock", "hw=h100", "hw=b200", "hw=a100", "hw=cpu"],
+    ["kernels=stock", "hw=b200", "hw=a100", "hw=cpu", "++megatron.use_transformer_engine_op_fuser=true"],
 )
 def test_stock_changes_nothing_and_is_the_default_where_ours_were_not_measured(override):
     planned = plan(*[given for given in MOE if not (given[:3] == override[:3] == "hw=")], override)
@@ -47,7 +47,7 @@ def test_stock_changes_nothing_and_is_the_default_where_ours_were_not_measured(o
     ],
 )
 def test_the_plan_says_why_a_kernel_is_not_used(override, kernel, reason):
-    planned = plan(*MOE, "kernels=fused", override)
+    planned = plan(*MOE, override)
     assert kernel not in used(planned)
     assert any(f"Kernel {kernel} " in note and reason in note for note in planned.job.notes)
 

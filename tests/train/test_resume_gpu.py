@@ -23,11 +23,12 @@ EXACT = {
     "precision_aware": f"kernels=stock {HALF_MOMENTS}",
     "fsdp": "kernels=stock parallel=fsdp",
     "fp8_ds_weights": f"kernels=stock precision=fp8_ds {FP8_WEIGHTS}",
+    "fp8_ds_fused": f"kernels=fused precision=fp8_ds {FP8_WEIGHTS}",
     "bf16_fused": "model=deepseek_v3 kernels=fused",
     "fp8_cs": f"kernels=stock precision=fp8_cs {FP8_WEIGHTS}",
     "fp8_sc": f"kernels=stock precision=fp8_sc {FP8_WEIGHTS}",
     "fsdp_fp8": f"kernels=stock parallel=fsdp precision=fp8_cs {FP8_WEIGHTS} {HALF_MOMENTS}",
-    "fp8_attention": "kernels=stock precision=fp8_ds model.kv_channels=64 "
+    "fp8_attention": "kernels=stock precision=fp8_ds model.kv_channels=128 "
     "++megatron.fp8_dot_product_attention=true",
     "fsdp_2": "kernels=stock parallel=fsdp ++megatron.megatron_fsdp_version=2",
     "offload": "kernels=stock ++megatron.optimizer_cpu_offload=true "

@@ -86,7 +86,7 @@ def test_what_would_record_nothing_is_refused_with_a_fix(overrides, key):
 
 
 (LLAMA,) = load("hopper").select(["llama_graphs"])
-SMALL = [line for line in LLAMA.overrides if not line.startswith(("micro_batch_size=", "norm="))]
+SMALL = [line for line in LLAMA.overrides if not line.startswith(("proxy", "model", "micro", "norm"))]
 
 
 @pytest.mark.gpu

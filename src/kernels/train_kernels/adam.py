@@ -14,7 +14,7 @@ from train_kernels.fp8 import SMALLEST_AMAX, raise_amax
 from train_kernels.launch import kernel_for
 
 _BLOCK, _PIECE = tl.constexpr(4096), tl.constexpr(512)
-_LARGEST_E4M3 = tl.constexpr(448.0)
+_LARGEST_E4M3 = 448.0
 _COLUMNS = tl.constexpr(8)  # of the table: a shard's fields, then its size
 
 
@@ -131,20 +131,19 @@ def adamw(grad_scale: Tensor, shards: Sequence[Shard], step: Step) -> None:
 
 def fp8_multiplier(amax: Tensor) -> Tensor:
     """Transformer Engine's to the last bit, since it is the one that quantizes a checkpoint's weights."""
-    return torch.full_like(amax, _LARGEST_E4M3.value) / amax.clamp(min=SMALLEST_AMAX.value)
+    return torch.full_like(amax, _LARGEST_E4M3) / amax.clamp(min=SMALLEST_AMAX.value)
 
 
-def copy_to_fp8_reference(amaxes: Tensor, shards: Sequence[Shard]) -> None:
+def copy_to_fp8_reference(multipliers: Tensor, shards: Sequence[Shard]) -> None:
     for shard in shards:
         assert shard.copy is not None and shard.amax is not None
-        shard.copy.copy_(shard.value.bfloat16().float() * fp8_multiplier(shard.amax))
+        shard.copy.copy_((shard.value.bfloat16().float() * shard.amax).clamp(-_LARGEST_E4M3, _LARGEST_E4M3))
 
 
 @triton.jit
 def _round(row, offset, inside):
     ALIGNED: tl.constexpr = inside is None
-    amax = tl.maximum(tl.load(_field(row, 5, tl.float32, False)), SMALLEST_AMAX)
-    multiplier = tl.div_rn(tl.full([], _LARGEST_E4M3, tl.float32), amax)
+    multiplier = tl.load(_field(row, 5, tl.float32, False))
     # Through BF16, as Transformer Engine does it.
     value = tl.load(_field(row, 0, tl.float32, ALIGNED) + offset, inside).to(tl.bfloat16).to(tl.float32)
     tl.store(_field(row, 4, tl.float8e4nv, ALIGNED) + offset, (value * multiplier).to(tl.float8e4nv), inside)
@@ -162,7 +161,7 @@ def _copy_to_fp8(table, block_shard):
 
 
 @kernel_for(copy_to_fp8_reference)
-def copy_to_fp8(amaxes: Tensor, shards: Sequence[Shard]) -> None:
-    """Write each shard's E4M3 copy. Each shard's `amax` is a view of `amaxes`."""
+def copy_to_fp8(multipliers: Tensor, shards: Sequence[Shard]) -> None:
+    """Write each shard's E4M3 copy. Its `amax` is a view of `multipliers`, and by now holds its own."""
     table, block_shard = _table(shards)
     _copy_to_fp8[(len(block_shard),)](table, block_shard, num_warps=4)

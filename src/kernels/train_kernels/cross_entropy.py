@@ -115,24 +115,19 @@ def _differentiate_fp8(
 ):  # fmt: skip
     tile = tl.program_id(1).to(tl.int64)
     column = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
-    pair = tl.arange(0, ROWS // 2)
-    pairs = tl.zeros([ROWS // 2, COLUMNS], tl.uint16)
-    # Two neighbouring tokens are packed into 16 bits, the narrowest that the hardware transposes.
-    for half in tl.static_range(2):
-        token = tile * ROWS + 2 * pair + half
-        label = tl.load(labels + token, token < tokens, 0).to(tl.int32)[:, None]
-        weight = (tl.load(weights + token, token < tokens, 0.0) / tl.load(scale))[:, None]
-        log_sum = tl.load(log_sums + token, token < tokens, 0.0)[:, None]
-        offset, inside = (
-            token[:, None] * VOCABULARY + column,
-            (token < tokens)[:, None] & (column < VOCABULARY),
-        )
-        probabilities = tl.exp(tl.load(logits + offset, inside, 0.0).to(tl.float32) - log_sum)
-        rounded = ((probabilities - tl.where(column == label, 1.0, 0.0)) * weight).to(data.dtype.element_ty)
-        tl.store(data + offset, rounded, inside)
-        pairs |= rounded.to(tl.uint8, bitcast=True).to(tl.uint16) << (8 * half)
-    target = transposed.to(tl.pointer_type(tl.uint16)) + (tile * VOCABULARY + column) * (ROWS // 2)
-    tl.store(target + pair[:, None], pairs, column < VOCABULARY)
+    token = tile * ROWS + tl.arange(0, ROWS)
+    label = tl.load(labels + token, token < tokens, 0).to(tl.int32)[:, None]
+    weight = (tl.load(weights + token, token < tokens, 0.0) / tl.load(scale))[:, None]
+    log_sum = tl.load(log_sums + token, token < tokens, 0.0)[:, None]
+    offset, inside = token[:, None] * VOCABULARY + column, (token < tokens)[:, None] & (column < VOCABULARY)
+    probabilities = tl.exp(tl.load(logits + offset, inside, 0.0).to(tl.float32) - log_sum)
+    rounded = ((probabilities - tl.where(column == label, 1.0, 0.0)) * weight).to(data.dtype.element_ty)
+    tl.store(data + offset, rounded, inside)
+    # Read back from the cache. Given `rounded`, Triton would compute it all again in the other layout.
+    tl.debug_barrier()
+    written = tl.load(data.to(tl.pointer_type(tl.uint8)) + offset, inside, 0)
+    place = (tile * VOCABULARY + column) * ROWS + tl.arange(0, ROWS)[:, None]
+    tl.store(transposed.to(tl.pointer_type(tl.uint8)) + place, written, column < VOCABULARY)
 
 
 @kernel_for(differentiate_fp8_reference)

@@ -31,6 +31,8 @@ class Architecture:
 def build_chunks(config: TransformerConfig, architecture: Architecture) -> list[LanguageModule]:
     """One chunk for each virtual pipeline stage of this rank."""
     modules.leave_uncompressed_queries_unnormalized()
+    if config.cuda_graph_impl == "local":
+        modules.let_captures_rewrite_rotary_tables()
     if config.transformer_impl == "local":
         without_te.install()
     elif config.gradient_accumulation_fusion:

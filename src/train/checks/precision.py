@@ -142,8 +142,9 @@ def attention_can_be_quantized(job: Job) -> Problems:
     if (job.config.hw.capability or 0) < 10 and job.precision != "fp8_sc":
         delayed = job.precision == "fp8_ds" or job.env.get("NVTE_DPA_FP8_RECIPE") == "DelayedScaling"
         simple = not (m.window_size or m.multi_latent_attention or m.softmax_type != "vanilla")
-        what = "Blackwell, or delayed scaling with plain causal attention"
-        yield from needs(job, name, delayed and simple, what, *_format(job), "hw.name")
+        what = "Blackwell, or delayed scaling with plain causal attention and heads of 128 channels"
+        possible = delayed and simple and m.kv_channels == 128
+        yield from needs(job, name, possible, what, *_format(job), "hw.name")
 
 
 def _block(job: Job) -> int:

@@ -5,6 +5,7 @@ from megatron.core.tensor_parallel import gtp_api
 from megatron.core.transformer import MegatronModule, TransformerConfig
 
 from train.job import Job
+from train_models.upstream.modules import give_sharded_weights_gradients_of_their_shape
 
 
 def is_active(config: TransformerConfig) -> bool:
@@ -14,6 +15,7 @@ def is_active(config: TransformerConfig) -> bool:
 def prepare(job: Job, config: TransformerConfig) -> None:
     if not is_active(config):
         return
+    give_sharded_weights_gradients_of_their_shape()
     gtp_api.configure_gtp_remat_from_recipe(
         fp4=bool(config.fp4),
         fp8=bool(config.fp8),

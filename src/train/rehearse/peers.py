@@ -4,6 +4,7 @@ PyTorch's fake process group leaves most received buffers as they were allocated
 and it gives every peer this rank's token counts, so one rank's experts get all the noise of its routing.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -33,6 +34,8 @@ def _gather(group: dist.ProcessGroup, output: Tensor, own: Tensor) -> None:
     shares, own = output.view(group.size(), -1), own.reshape(-1)
     if own.dtype != torch.int64:
         shares.copy_(own)
+        if own.dtype == torch.float32:  # The loss marks a label that is another rank's with -inf.
+            shares.nan_to_num_(nan=math.nan, posinf=math.inf, neginf=0.0)
         return
     # Tokens for each expert. Each peer sends this rank what this rank sends that peer.
     for peer, share in enumerate(shares):
@@ -50,6 +53,13 @@ def _receive(_: dist.ProcessGroup, tensors: Sequence[Tensor], _source: int) -> N
             tensor.normal_(0, _NOISE)
         else:
             tensor.zero_()
+
+
+def _reduce(_: dist.ProcessGroup, tensors: Sequence[Tensor], options: Any) -> None:
+    """FP8 weights are scaled by their largest magnitudes, of which a rank knows only those in its shard."""
+    for tensor in tensors:
+        if options.reduceOp == dist.ReduceOp.MAX and tensor.is_floating_point() and tensor.numel() > 1:
+            tensor.masked_fill_(tensor == 0, 5 * _NOISE)
 
 
 def _each(collective: Callable[..., None]) -> Callable[..., None]:
@@ -77,6 +87,7 @@ _COLLECTIVES: dict[str, Callable[..., None]] = {
     "_reduce_scatter_base": _scatter,
     "reduce_scatter_tensor_coalesced": _each(_scatter),
     "reduce_scatter": lambda group, outputs, inputs: _repeat_into(outputs[0], inputs[0][group.rank()]),
+    "allreduce": _reduce,
     "alltoall_base": _exchange,
     "alltoall": _each(_exchange),
     "recv": _receive,

@@ -1,6 +1,13 @@
 """Choose Transformer Engine or the portable modules, and switch on every fusion that applies."""
 
+from train.config.megatron_fields import Fields
 from train.resolve.draft import Draft
+
+
+def latent_rope_can_fuse(m: Fields) -> bool:
+    """Megatron's Triton kernels span a whole head in one block."""
+    widths = (m.qk_head_dim, m.qk_pos_emb_head_dim, m.v_head_dim)
+    return m.rope_type == "yarn" and all(width.bit_count() == 1 for width in widths)
 
 
 def derive_fusions(draft: Draft) -> None:
@@ -25,7 +32,7 @@ def derive_fusions(draft: Draft) -> None:
     )
     fusions = {
         "gradient_accumulation_fusion": not m.use_megatron_fsdp,
-        "apply_rope_fusion": not m.multi_latent_attention or m.rope_type == "yarn",
+        "apply_rope_fusion": not m.multi_latent_attention or latent_rope_can_fuse(m),
         "bias_activation_fusion": swiglu and not (m.use_te_activation_func or m.glu_linear_offset),
         "bias_dropout_fusion": not (m.num_moe_experts and m.add_bias_linear),
         "cross_entropy_loss_fusion": not m.deterministic_mode,

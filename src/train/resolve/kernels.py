@@ -224,10 +224,16 @@ def moe_stays_on_device(m: Fields, kernels: list[str] | None) -> bool:
     return "experts" in (kernels or ()) and alone and not m.moe_router_padding_for_quantization
 
 
+def _measured_here(draft: Draft) -> bool:
+    m = draft.megatron
+    hopper = str(draft["hw.capability"]).startswith("9") and m.transformer_impl == "transformer_engine"
+    return hopper and not (m.use_transformer_engine_op_fuser or m.moe_use_grouped_tensor)
+
+
 def derive_kernels(draft: Draft) -> None:
     fp8_head = draft["kernels.fp8_head"]
     asked = bool(draft["kernels.use"] or fp8_head)
-    draft.fill("kernels.fused", asked, "stock, unless one of ours is asked for")
+    draft.fill("kernels.fused", asked or _measured_here(draft), "ours are the default on Hopper")
     if not draft["kernels.fused"]:
         draft.fill("kernels.use", [], "kernels=stock")
         return

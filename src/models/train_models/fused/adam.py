@@ -25,9 +25,10 @@ class _Adam:
         self.copied = False
 
         quantized = upstream.fp8_parameters(optimizer) if optimizer.ddp_config.fp8_param_gather else []
-        # Block-scaled, delayed and 4-bit parameters are still written by Megatron.
-        self.copies_to_model = not optimizer.ddp_config.fp4_param_gather and all(
-            map(upstream.is_scaled_by_its_maximum, quantized)
+        self.delayed = bool(quantized) and all(map(upstream.delayed_scale_of_weight, quantized))
+        # Block-scaled and 4-bit parameters are still written by Megatron.
+        self.copies_to_model = not optimizer.ddp_config.fp4_param_gather and (
+            self.delayed or all(map(upstream.is_scaled_by_its_maximum, quantized))
         )
         self.fp8_parameters = quantized if self.copies_to_model else []
         self.amaxes = self.grad_scale.new_zeros(len(self.fp8_parameters), 1)
@@ -85,7 +86,14 @@ class _Adam:
     def _quantize(self, shards: list[Shard]) -> None:
         if self.group.size() > 1:
             torch.distributed.all_reduce(self.amaxes, torch.distributed.ReduceOp.MAX, group=self.group)
+        multipliers = self.amaxes.copy_(self._record() if self.delayed else fp8_multiplier(self.amaxes))
         if shards:
-            copy_to_fp8(self.amaxes, shards)
+            copy_to_fp8(multipliers, shards)
         scales = [upstream.fp8_scale(parameter).view(1) for parameter in self.fp8_parameters]
-        torch._foreach_copy_(scales, fp8_multiplier(self.amaxes).reciprocal().unbind())
+        torch._foreach_copy_(scales, multipliers.reciprocal().unbind())
+
+    def _record(self) -> Tensor:
+        """Leave the largest magnitudes for later steps, and give the multipliers that earlier ones left."""
+        scales = [scale for scale in map(upstream.delayed_scale_of_weight, self.fp8_parameters) if scale]
+        torch._foreach_copy_([scale.amax.view(1) for scale in scales], self.amaxes.unbind())
+        return torch.stack([scale.multiplier.view(1) for scale in scales])

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from train_kernels import fp8
 from train_kernels.activation import activate, activate_backward
-from train_kernels.delayed import swiglu_to_fp8
+from train_kernels.delayed import DelayedScale, swiglu_to_fp8
 from train_kernels.mlp import swiglu_and_project
 from train_models.fused.experts import gradient_dtype
 from train_models.upstream import fused as upstream
@@ -60,6 +60,11 @@ def _forward(mlp: MLP, tokens: Tensor) -> Tensor:
     )
 
 
+def _delayed(hidden: Tensor, scale: DelayedScale, grad: Tensor | None = None) -> fp8.Quantized:
+    data, inverse = swiglu_to_fp8(hidden, scale, grad)
+    return fp8.Quantized(data, upstream.transpose_fp8(data), inverse)
+
+
 class _SwigluToFp8(torch.autograd.Function):
     """Both neighbours are Transformer Engine's linear layers, which take the result as it is."""
 
@@ -68,7 +73,7 @@ class _SwigluToFp8(torch.autograd.Function):
         ctx.save_for_backward(hidden)
         ctx.mlp, rows, dtype = mlp, hidden.flatten(0, -2), torch.float8_e4m3fn
         if mlp.config.fp8_recipe == "delayed":
-            quantized = swiglu_to_fp8(rows, upstream.delayed_scale(mlp.linear_fc2, dtype, of_gradient=False))
+            quantized = _delayed(rows, upstream.delayed_scale(mlp.linear_fc2, dtype, of_gradient=False))
         else:
             quantized = fp8.quantize(*activate(rows, True), dtype)
         return upstream.as_te_tensor(quantized, (*hidden.shape[:-1], hidden.shape[-1] // 2), hidden.dtype)
@@ -78,9 +83,7 @@ class _SwigluToFp8(torch.autograd.Function):
         (hidden,), mlp, dtype = ctx.saved_tensors, ctx.mlp, gradient_dtype(ctx.mlp.config)
         rows, grad = hidden.flatten(0, -2), grad.contiguous().flatten(0, -2)
         if mlp.config.fp8_recipe == "delayed":
-            quantized = swiglu_to_fp8(
-                rows, upstream.delayed_scale(mlp.linear_fc1, dtype, of_gradient=True), grad
-            )
+            quantized = _delayed(rows, upstream.delayed_scale(mlp.linear_fc1, dtype, of_gradient=True), grad)
         else:
             grad_rows, amax, _ = activate_backward(grad, rows, True)
             quantized = fp8.quantize(grad_rows, amax, dtype)

@@ -175,14 +175,15 @@ def set_updates(optimizer: Any, count: int) -> None:
         offloaded = isinstance(inner, HybridDeviceOptimizer)
         for group in inner.param_groups:
             captured = group.get("capturable") or getattr(inner, "capturable", False)
-            device = "cuda" if captured else "cpu"
             if offloaded or _is_transformer_engine(inner):
-                group["step"] = torch.tensor([count], dtype=torch.int, device=device) if captured else count
-            if offloaded or isinstance(inner, torch.optim.Adam):
-                for state in filter(None, map(inner.state.get, group["params"])):
-                    state["step"] = torch.tensor(float(count), device=device)
+                group["step"] = torch.tensor([count], dtype=torch.int, device="cuda") if captured else count
         if offloaded:
             inner._sync_hdo_state_to_sub_optimizers()
+        for adam in inner.sub_optimizers if offloaded else [inner]:
+            for group in adam.param_groups if isinstance(adam, torch.optim.Adam) else ():
+                for state in filter(None, map(adam.state.get, group["params"])):
+                    device = "cuda" if group["capturable"] else "cpu"
+                    state["step"] = torch.tensor(float(count), device=device)
 
 
 @torch.no_grad()

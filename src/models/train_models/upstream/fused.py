@@ -130,11 +130,27 @@ def is_scaled_by_its_maximum(parameter: Any) -> bool:
     return plain and not (quantizer.force_pow_2_scales or quantizer.amax_epsilon)
 
 
+def delayed_scale_of_weight(parameter: Any) -> DelayedScale | None:
+    quantizer = parameter._get_quantizer()
+    if type(quantizer).__name__ != "Float8Quantizer":
+        return None
+    return DelayedScale(quantizer.scale, quantizer.amax, torch.float8_e4m3fn)
+
+
 def fp8_parts(parameter: Any) -> Quantized:
     """Data and transpose are bytes. Megatron refreshes all three in place after each optimizer step."""
     if parameter._transpose is None or parameter._transpose_invalid:
         parameter.update_usage(rowwise_usage=True, columnwise_usage=True)
     return Quantized(parameter._data, parameter._transpose, parameter._scale_inv)
+
+
+def join_transposes(parameters: Sequence[Any]) -> None:
+    """Move them into one array. Allocated one by one, they can lie further apart than a descriptor spans."""
+    first = parameters[0]._data
+    joined = first.new_empty(len(parameters), *reversed(first.shape))
+    for parameter, place in zip(parameters, joined, strict=True):
+        parameter._transpose = place
+        parameter._create_transpose()
 
 
 def fp8_scale(parameter: Any) -> Tensor:
@@ -147,6 +163,13 @@ def delayed_scale(linear: Any, dtype: torch.dtype, *, of_gradient: bool) -> Dela
         linear.init_fp8_metadata()  # The layer's first forward pass would make the scales too late.
     quantizer = linear.quantizers["scaling_bwd" if of_gradient else "scaling_fwd"][0]
     return DelayedScale(quantizer.scale, quantizer.amax, dtype)
+
+
+def transpose_fp8(data: Tensor) -> Tensor:
+    from transformer_engine.pytorch.constants import DType
+    from transformer_engine_torch import fp8_transpose
+
+    return fp8_transpose(data.view(torch.uint8), DType.kFloat8E4M3, out=None).view(data.dtype)
 
 
 def as_te_tensor(quantized: Quantized, shape: Sequence[int], dtype: torch.dtype) -> Any:

@@ -5,6 +5,7 @@ from types import SimpleNamespace
 from typing import Any
 
 import torch
+from megatron.core.models.common.embeddings import YarnRotaryEmbedding
 from megatron.core.ssm import mamba_mixer
 from megatron.core.tensor_parallel import layers
 from megatron.core.transformer.mla_qk_norm_config import QKNormConfigResolver
@@ -17,6 +18,11 @@ RELIES_ON = {
     ),
     "megatron.core.tensor_parallel.layers:LinearWithGradAccumulationAndAsyncCommunication.backward": (
         "takes one GEMM from Apex to accumulate the output layer's gradient"
+    ),
+    "megatron.core.models.common.embeddings.yarn_rotary_pos_embedding:"
+    "YarnRotaryEmbedding.get_cached_cos_sin": "hands out views of buffers, which a backward pass keeps",
+    "transformer_engine.pytorch.module.layernorm_linear:_layernorm_linear_backward_impl": (
+        "returns a placeholder gradient of the wrong shape for a sharded weight"
     ),
     "megatron.core.ssm.mamba_mixer:MambaMixer.__init__": "refuses to build without mamba-ssm's norm",
     "megatron.core.tensor_parallel.layers:_initialize_affine_weight_cpu": (
@@ -38,6 +44,17 @@ def leave_uncompressed_queries_unnormalized() -> None:
     QKNormConfigResolver._resolve_mla_qk_layernorm = resolve_as_published
 
 
+@functools.cache
+def let_captures_rewrite_rotary_tables() -> None:
+    """A local graph's capture copies each buffer's old value back, which autograd takes for a change."""
+    tables = YarnRotaryEmbedding.get_cached_cos_sin
+
+    def untracked(*args: Any, **kwargs: Any) -> tuple[torch.Tensor, ...]:
+        return tuple(table.data for table in tables(*args, **kwargs))
+
+    YarnRotaryEmbedding.get_cached_cos_sin = untracked
+
+
 def _accumulate_weight_gradient(inputs: torch.Tensor, grad_output: torch.Tensor, total: torch.Tensor) -> None:
     from transformer_engine.pytorch.cpp_extensions import general_gemm
 
@@ -51,6 +68,23 @@ def accumulate_gradients_without_apex() -> None:
             wgrad_gemm_accum_fp32=_accumulate_weight_gradient,
             wgrad_gemm_accum_fp16=_accumulate_weight_gradient,
         )
+
+
+@functools.cache
+def give_sharded_weights_gradients_of_their_shape() -> None:
+    """Under GTP, the placeholder that `LayerNormLinear` hands to autograd has the gathered weight's shape."""
+    from transformer_engine.pytorch.module import layernorm_linear
+
+    backward = layernorm_linear._layernorm_linear_backward_impl
+
+    def backward_for_shard(args: Any) -> tuple[Any, ...]:
+        weight = args.origin_weight_ref and args.origin_weight_ref()
+        *before, placeholder, after = backward(args)
+        if weight is not None and placeholder is not None:
+            placeholder = placeholder[: len(weight)]
+        return *before, placeholder, after
+
+    layernorm_linear._layernorm_linear_backward_impl = backward_for_shard
 
 
 def build_mamba_without_mamba_ssm() -> None:
