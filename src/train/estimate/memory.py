@@ -11,7 +11,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from train.estimate import activations, schedule, state
+from train.estimate import activations, schedule, scratch, state
 from train.estimate.activations import Footprint
 from train.estimate.parameters import count_parameters
 from train.estimate.shards import Part, Share
@@ -108,9 +108,10 @@ def _layer_footprints(s: Share, stage: Stage, of: Callable[[Part], Footprint]) -
     return footprints + [of(part) for _ in range(stage.mtp) for part in s.prediction()]
 
 
-def _pass(s: Share, stage: Stage, of: Callable[[Part], Footprint]) -> _Pass:
+def _pass(s: Share, stage: Stage, of: Callable[[Part], Footprint], besides: scratch.Scratch) -> _Pass:
     footprints = _layer_footprints(s, stage, of)
     kept, working, _ = _in_turn(footprints)
+    working += besides.in_layers
     if s.m.overlap_moe_expert_parallel_comm:  # Another micro-batch's forward pass runs a layer ahead.
         working += sum(each.kept for each in footprints[-2:])
     layers = len(stage.layers) + stage.mtp
@@ -119,7 +120,8 @@ def _pass(s: Share, stage: Stage, of: Callable[[Part], Footprint]) -> _Pass:
     heads, head = 1 + (s.m.mtp_num_layers or 0), activations.logits(s)
     kept += (1 + heads) * s.hidden_bytes
     # The main head's logits are gone before any block's backward pass.
-    return _Pass(kept, heads * head.kept, max(head.working, working - head.kept), head.working, layers)
+    working = max(head.working + besides.beside_logits, max(working, besides.after_logits) - head.kept)
+    return _Pass(kept, heads * head.kept, working, head.working, layers)
 
 
 def _graph_reserve(s: Share, passes: list[_Pass], held: tuple[int, ...]) -> float:
@@ -183,21 +185,23 @@ def _rank(s: Share, rank: int, of: Callable[[Part], Footprint]) -> RankMemory:
     parameters = sum(s.weights(part).held * count for part, count in parts.items())
     scaled = ([size * count for size in state.of_part(s, part)] for part, count in parts.items())
     weights, gradients, optimizer, updating = map(sum, zip([0.0] * 4, *scaled, strict=True))
-    passes = [_pass(s, stage, of) for stage in s.stages(rank)] or [_Pass(0, 0, 0, 0, 0)]
+    heads = [s.head() for stage in s.stages(rank) if stage.loss]  # Tied to the embedding, it is not held.
+    besides = scratch.of_parts(s, frozenset([*parts, *heads]))
+    passes = [_pass(s, stage, of, besides) for stage in s.stages(rank)] or [_Pass(0, 0, 0, 0, 0)]
     held, kept, logits, working = _at_the_peak(s.job, rank, passes)
 
     # The peak may also come when no activations are held: in the update, or before FSDP shards the model.
     unsharded = parameters * s.value_bytes * (not s.m.init_model_with_meta_device)
-    otherwise = max(updating, _embedding_gradient(s, parts), unsharded - weights - gradients - optimizer)
+    in_embedding = _embedding_gradient(s, parts) + besides.in_embedding
+    otherwise = max(updating, in_embedding, unsharded - weights - gradients - optimizer)
     working = max(working, otherwise - kept - logits)
-    heads = [s.head() for stage in s.stages(rank) if stage.loss]  # Tied to the embedding, it is not held.
     allocated = {
         "weights": weights,
         "gradients": gradients,
         "optimizer": optimizer,
         "activations": kept,
         "logits": logits,
-        "workspace": working + state.workspace(s, frozenset([*parts, *heads])),
+        "workspace": working + besides.always,
     }
     reserves = {
         "graphs": _graph_reserve(s, passes, held),

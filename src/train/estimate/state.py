@@ -7,9 +7,6 @@ from train.estimate.shards import Matrix, Part, Share
 
 DTYPE_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2, "uint8": 1}
 _MOMENTS = {"sgd": 1, "lion": 1, "muon": 1, "dist_muon": 1}  # Adam and the others keep two.
-_GEMM_WORKSPACE = 32 * 2**20
-_GEMM_WORKSPACES = 3  # Transformer Engine's, and PyTorch's for each pass.
-_GROUPED_GEMM_STREAMS = 4
 
 
 class State(NamedTuple):
@@ -47,7 +44,7 @@ def _both_directions(s: Share) -> float:
     return s.quantized_bytes * (1 if one_scale and turns else 2)
 
 
-def _weight_bytes(s: Share, matrix: Matrix | None) -> float:
+def weight_bytes(s: Share, matrix: Matrix | None) -> float:
     m = s.m
     if not (matrix and matrix.quantized):
         return s.value_bytes
@@ -75,7 +72,8 @@ def _optimizer_bytes(s: Share, matrix: Matrix | None) -> tuple[float, float]:
     updating = 4.0 * (gradient_bytes(s) < 4 and not reads_any_dtype)
     if not m.exp_avg_dtype == m.exp_avg_sq_dtype == "bfloat16":
         updating += sum(4 for size in moments if size < 4)
-    if quantized and not (m.use_megatron_fsdp or ("adam" in s.kernels and s.job.precision == "fp8_cs")):
+    in_one_pass = "adam" in s.kernels and s.job.precision in ("fp8_cs", "fp8_ds")
+    if quantized and not (m.use_megatron_fsdp or in_one_pass):
         updating += s.value_bytes  # All main weights are rounded before any is quantized.
     on_device = 1 - m.optimizer_offload_fraction if m.optimizer_cpu_offload else 1
     return (main + sum(moments[: _MOMENTS.get(m.optimizer, 2)])) * on_device, updating * on_device
@@ -89,7 +87,7 @@ def _of_parameters(s: Share, count: int, matrix: Matrix | None) -> State:
     updated = count / (1 if strategy == "no_shard" else replicas if outer else inner)
     state, updating = _optimizer_bytes(s, matrix)
     return State(
-        count * _weight_bytes(s, matrix) / (inner if "params" in strategy else 1),
+        count * weight_bytes(s, matrix) / (inner if "params" in strategy else 1),
         count * gradient_bytes(s) / (inner if "grads" in strategy else 1),
         updated * state,
         updated * updating,
@@ -101,43 +99,6 @@ def of_part(s: Share, part: Part) -> State:
     weights = s.weights(part)
     pieces = [_of_parameters(s, matrix.held, matrix) for matrix in weights.matrices]
     return State(*map(sum, zip(_of_parameters(s, weights.vectors, None), *pieces, strict=True)))
-
-
-def _whole_for_a_while(s: Share, matrix: Matrix) -> float:
-    """A sharded weight is gathered for its use, and its gradient is whole until it has been scattered."""
-    strategy = sharding(s, matrix) if s.replicas(matrix) > 1 else ""
-    weight = _weight_bytes(s, matrix) * (matrix.owners > 1 or "params" in strategy)
-    return matrix.size * (weight + gradient_bytes(s) * (matrix.owners > 1 or "grads" in strategy))
-
-
-def _has_placeholder(s: Share, matrix: Matrix) -> bool:
-    """Autograd gets a gradient of each weight's shape, even where the real one goes to the main buffer."""
-    if matrix.name == "embedding":
-        return False
-    if matrix.name == "head":
-        return "head" not in s.kernels and not matrix.quantized
-    if matrix.routed:
-        return "experts" not in s.kernels
-    return not (matrix.name == "fc2" and "mlp" in s.kernels and not matrix.quantized)
-
-
-@functools.lru_cache(maxsize=32)
-def workspace(s: Share, parts: frozenset[Part]) -> float:
-    """Buffers that the first step allocates and later steps reuse."""
-    matrices = {matrix for part in parts for matrix in s.weights(part).matrices}
-    if s.m.gradient_accumulation_fusion:
-        shapes = {(each.outputs, each.inputs) for each in matrices if _has_placeholder(s, each)}
-        placeholders = sum(outputs * inputs for outputs, inputs in shapes)
-    else:  # Then one weight's real gradient exists at a time.
-        placeholders = max((each.size for each in matrices if each.name != "embedding"), default=0)
-    grouped = any(each.routed for each in matrices) and "experts" not in s.kernels
-    gemms = _GEMM_WORKSPACE * (_GEMM_WORKSPACES + _GROUPED_GEMM_STREAMS * grouped) * s.job.on_gpu
-
-    whole = {part: sum(_whole_for_a_while(s, each) for each in s.weights(part).matrices) for part in parts}
-    tables = sum(size for part, size in whole.items() if part.name in ("embedding", "head"))
-    layer = {part.name: size for part, size in whole.items() if part.name not in ("embedding", "head")}
-    one_layer = layer.pop("attn", 0) + max(layer.values(), default=0)
-    return placeholders * s.value_bytes + gemms + tables + 2 * one_layer  # The next one is fetched early.
 
 
 def least_bytes(s: Share) -> float:

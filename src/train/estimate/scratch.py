@@ -1,0 +1,90 @@
+"""The bytes that weights and their gradients need besides their own: whole copies, and placeholders."""
+
+import functools
+from collections.abc import Callable
+from typing import NamedTuple
+
+from train.estimate.shards import Matrix, Part, Share
+from train.estimate.state import gradient_bytes, sharding, weight_bytes
+
+_GEMM_WORKSPACE = 32 * 2**20
+_GEMM_WORKSPACES = 3  # Transformer Engine's, and PyTorch's for each pass.
+_GROUPED_GEMM_STREAMS = 4
+_TABLES = ("embedding", "head")
+_AFTER_A_NORM = ("qkv", "q_up", "kv_up", "fc1", "in_proj")
+
+
+class Scratch(NamedTuple):
+    """All but the first are held at one moment of the backward pass, in this order."""
+
+    always: float
+    beside_logits: float
+    after_logits: float
+    in_layers: float
+    in_embedding: float
+
+
+def _placeholder_shape(s: Share, matrix: Matrix) -> tuple[int, int]:
+    """Autograd gets a gradient of each weight's shape, even where the real one goes to the main buffer."""
+    if matrix.name == "head":
+        needed = "head" not in s.kernels and not matrix.quantized
+    elif matrix.routed:
+        needed = "experts" not in s.kernels
+    else:
+        ours = matrix.name == "fc2" and "mlp" in s.kernels and not matrix.quantized
+        needed = not ours and matrix.name != "embedding"
+    whole = matrix.name in _AFTER_A_NORM and not matrix.routed  # Even under GTP.
+    return needed * matrix.outputs // (1 if whole else matrix.owners), matrix.inputs
+
+
+def _placeholders(s: Share, matrices: set[Matrix]) -> float:
+    shapes = {_placeholder_shape(s, matrix) for matrix in matrices if s.m.gradient_accumulation_fusion}
+    return sum(outputs * inputs for outputs, inputs in shapes) * s.value_bytes
+
+
+def _gtp_pools(s: Share, matrices: set[Matrix]) -> float:
+    """Matrices of one shape share a gathered weight, a whole gradient and a scattered one."""
+    pools = {}
+    for matrix in (each for each in matrices if each.owners > 1):
+        weights = weight_bytes(s, matrix) * (2 if matrix.routed else 1)  # Experts come a layer ahead.
+        gradients = gradient_bytes(s) * (1 + 1 / matrix.owners)
+        pools[matrix.outputs, matrix.inputs, matrix.routed] = matrix.size * (weights + gradients)
+    return sum(pools.values())
+
+
+@functools.lru_cache(maxsize=32)
+def of_parts(s: Share, parts: frozenset[Part]) -> Scratch:
+    """FSDP keeps both tables whole for all of a step, and two layers: it fetches one while another runs."""
+
+    def is_sharded(what: str, matrix: Matrix) -> bool:
+        return s.replicas(matrix) > 1 and what in sharding(s, matrix)
+
+    def gathered(matrix: Matrix) -> float:
+        return matrix.size * weight_bytes(s, matrix) * is_sharded("params", matrix)
+
+    def unscattered(matrix: Matrix) -> float:
+        return matrix.size * gradient_bytes(s) * is_sharded("grads", matrix)
+
+    def unfused(matrix: Matrix) -> float:
+        return matrix.size * s.value_bytes * (not s.m.gradient_accumulation_fusion)
+
+    def of_one_layer(size: Callable[[Matrix], float]) -> float:
+        sizes = {p.name: sum(map(size, s.weights(p).matrices)) for p in parts if p.name not in _TABLES}
+        return sizes.pop("attn", 0) + max(sizes.values(), default=0)
+
+    matrices = {matrix for part in parts for matrix in s.weights(part).matrices}
+    embedding, head = ([matrix for matrix in matrices if matrix.name == name] for name in _TABLES)
+    tied = bool(embedding) and s.job.config.model.share_embeddings_and_output_weights
+    tables = sum(map(gathered, embedding if tied else embedding + head))
+    grouped = any(each.routed for each in matrices) and "experts" not in s.kernels
+    gemms = _GEMM_WORKSPACE * (_GEMM_WORKSPACES + _GROUPED_GEMM_STREAMS * grouped) * s.job.on_gpu
+    fetched = of_one_layer(gathered)
+    head_gradients = sum(map(unfused, head)), sum(map(unscattered, head))
+    one_gradient = max((unfused(each) for each in matrices if each.name not in _TABLES), default=0)
+    return Scratch(
+        always=_placeholders(s, matrices) + _gtp_pools(s, matrices) + gemms + tables,
+        beside_logits=fetched + (head_gradients[0] or head_gradients[1]),
+        after_logits=fetched + sum(head_gradients),
+        in_layers=2 * (fetched + of_one_layer(unscattered)) + one_gradient,
+        in_embedding=sum(map(unscattered, embedding)),
+    )
