@@ -77,10 +77,12 @@ runs:
   - deepseek_v3_3l/ours/bf16+graph+profile
   - qwen3_0p6b/stock/bf16+graph+qkv
   - qwen3_0p6b/ours/bf16+graph+profile
+  - qwen3_0p6b/stock/fp8_cs+graph+qkv
   - qwen3_0p6b/stock/fp8_ds+graph+qkv
   - qwen3_0p6b/ours/fp8_ds+graph+fp8_head+profile
   - llama3_8b_8l/stock/bf16
   - llama3_8b_8l/ours/bf16
+  - llama3_8b_8l/stock/fp8_cs
   - llama3_8b_8l/stock/fp8_ds
   - llama3_8b_8l/ours/fp8_ds+fp8_head+profile
   - qwen3_0p6b/ours/fp8_ds+graph

@@ -51,11 +51,17 @@ def _receive_from_nobody():
     dist.irecv(received, 0).wait()
     dist.all_to_all_single(exchanged, torch.ones(4), [1, 2, 3, 1], [1, 1, 1, 1])
     dist.reduce_scatter_tensor(scattered, torch.arange(8.0))
-    return [each.tolist() for each in (gathered.view(4, 8), weights, received, exchanged, scattered)]
+    maxima, label_logits = torch.tensor([0.0, 0.25]), torch.empty(8)
+    dist.all_reduce(maxima, dist.ReduceOp.MAX)
+    dist.all_gather_into_tensor(label_logits, torch.tensor([-torch.inf, 3.0]))
+    found = (gathered.view(4, 8), weights, received, exchanged, scattered, maxima, label_logits)
+    return [each.tolist() for each in found]
 
 
 def test_the_stand_in_peers_send_finite_values_and_as_many_tokens_as_they_get():
-    loads, weights, received, exchanged, scattered = run_ranks(1, _receive_from_nobody)[0]
+    loads, weights, received, exchanged, scattered, maxima, logits = run_ranks(1, _receive_from_nobody)[0]
+    assert 0.05 < maxima[0] < maxima[1] == 0.25, "another rank's FP8 weight needs a scale too"
+    assert logits == [0, 3] * 4, "a label in another rank's vocabulary must not make the loss infinite"
     assert [peer[2:4] for peer in loads] == [[5, 1], [9, 2], [0, 7], [3, 3]]
     assert weights == list(range(8))
     assert all(0 < abs(value) < 1 for value in received)

@@ -2,6 +2,8 @@
 """FP8 with current scaling: a tensor's scale comes from its own largest magnitude.
 
 Hopper multiplies FP8 only along contiguous axes, so one pass writes both a matrix and its transpose.
+Test any new tiling on a GPU: where Triton transposes freshly rounded values byte by byte, ptxas 12.8 and
+12.9 lose every second one.
 """
 
 import math

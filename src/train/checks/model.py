@@ -8,6 +8,7 @@ from train.checks.problem import conflict, error
 from train.checks.terms import Problems, excludes, needs, off, requires, round_up
 from train.job import Job
 from train.layers import HYBRID_BLOCKS
+from train.resolve.fusions import latent_rope_can_fuse
 
 
 def _pattern_is_sound(job: Job, pattern: str) -> Problems:
@@ -73,7 +74,9 @@ def attention_is_sound(job: Job) -> Problems:
     rotary = job.config.model.position_embedding_type == "rope"
     yield from needs(job, "fused_single_qkv_rope", rotary, "RoPE", "model.position_embedding_type")
     if m.multi_latent_attention:
-        yield from needs(job, "apply_rope_fusion", m.rope_type == "yarn", "YaRN under MLA", "rope_type")
+        what = "YaRN under MLA, and head widths that are powers of two"
+        widths = ("qk_head_dim", "qk_pos_emb_head_dim", "v_head_dim")
+        yield from needs(job, "apply_rope_fusion", latent_rope_can_fuse(m), what, "rope_type", *widths)
         yield from requires(job, "mla_down_proj_fusion", "q_lora_rank")
 
 

@@ -10,6 +10,7 @@ from train.engine.recording import notices
 from train.errors import RunError
 from train.job import Job
 from train_models.emulation import Emulation, emulate
+from train_models.fused import experts_run_in_fp8
 
 
 def start_emulating(job: Job, chunks: list[MegatronModule]) -> None:
@@ -23,7 +24,8 @@ def report_native(job: Job, chunks: list[MegatronModule]) -> None:
 
     modules = [module for chunk in chunks for module in chunk.modules()]
     linears = [module for module in modules if isinstance(module, Linear | LayerNormLinear | GroupedLinear)]
-    _report(job, sum(getattr(linear, "num_gemms", 1) for linear in linears if linear.fp8))
+    theirs = sum(getattr(linear, "num_gemms", 1) for linear in linears if linear.fp8)
+    _report(job, theirs + sum(map(experts_run_in_fp8, chunks)))
 
 
 def _report(job: Job, on_this_stage: int) -> None:

@@ -111,10 +111,10 @@ def _layer_footprints(s: Share, stage: Stage, of: Callable[[Part], Footprint]) -
 def _pass(s: Share, stage: Stage, of: Callable[[Part], Footprint], besides: scratch.Scratch) -> _Pass:
     footprints = _layer_footprints(s, stage, of)
     kept, working, _ = _in_turn(footprints)
-    working += besides.in_layers
+    layers = len(stage.layers) + stage.mtp
+    working += max(besides.in_last_layer, besides.in_other_layers - kept / max(layers, 1))
     if s.m.overlap_moe_expert_parallel_comm:  # Another micro-batch's forward pass runs a layer ahead.
         working += sum(each.kept for each in footprints[-2:])
-    layers = len(stage.layers) + stage.mtp
     if not stage.loss:
         return _Pass(kept, 0, working + s.hidden_bytes, 0, layers)
     heads, head = 1 + (s.m.mtp_num_layers or 0), activations.logits(s)

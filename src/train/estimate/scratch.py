@@ -20,7 +20,8 @@ class Scratch(NamedTuple):
     always: float
     beside_logits: float
     after_logits: float
-    in_layers: float
+    in_last_layer: float
+    in_other_layers: float
     in_embedding: float
 
 
@@ -81,10 +82,12 @@ def of_parts(s: Share, parts: frozenset[Part]) -> Scratch:
     fetched = of_one_layer(gathered)
     head_gradients = sum(map(unfused, head)), sum(map(unscattered, head))
     one_gradient = max((unfused(each) for each in matrices if each.name not in _TABLES), default=0)
+    in_layer = 2 * fetched + of_one_layer(unscattered) + one_gradient
     return Scratch(
         always=_placeholders(s, matrices) + _gtp_pools(s, matrices) + gemms + tables,
         beside_logits=fetched + (head_gradients[0] or head_gradients[1]),
         after_logits=fetched + sum(head_gradients),
-        in_layers=2 * (fetched + of_one_layer(unscattered)) + one_gradient,
+        in_last_layer=in_layer,
+        in_other_layers=in_layer + of_one_layer(unscattered),  # The one before is still being scattered.
         in_embedding=sum(map(unscattered, embedding)),
     )

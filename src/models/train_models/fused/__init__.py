@@ -10,12 +10,12 @@ from megatron.core.models.common.language_module.language_module import Language
 from megatron.core.transformer.moe.moe_layer import MoELayer
 
 from train_models.fused.adam import fuse_adam
-from train_models.fused.experts import fuse_experts
+from train_models.fused.experts import experts_run_in_fp8, fuse_experts
 from train_models.fused.head import fuse_head, mean_token_loss
 from train_models.fused.mlp import dense_mlps, fuse_mlp
 from train_models.upstream.fused import replace_qk_norm_rope, skip_mla_autotuning
 
-__all__ = ["fuse_model", "fuse_optimizer", "mean_token_loss"]
+__all__ = ["experts_run_in_fp8", "fuse_model", "fuse_optimizer", "mean_token_loss"]
 
 
 def fuse_model(model: LanguageModule, kernels: Collection[str]) -> None:

@@ -6,7 +6,7 @@ import torch
 from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.moe.moe_layer import MoELayer
 from megatron.core.utils import ensure_params_ready
-from torch import Tensor
+from torch import Tensor, nn
 
 from train_kernels import fp8, layout
 from train_kernels.experts import Fp8, Fp8Weights, run_experts
@@ -20,13 +20,19 @@ def fuse_experts(layer: MoELayer) -> None:
     upstream.replace_method(layer.experts, "forward", _Experts(layer.experts, layer.config))
 
 
+def experts_run_in_fp8(model: nn.Module) -> int:
+    """How many of the experts' linear layers. Transformer Engine cannot say, since it never sees them run."""
+    fused = [module.forward for module in model.modules() if isinstance(module.forward, _Experts)]
+    return sum(2 * len(experts.up.owners) for experts in fused if experts.ran_in_fp8)
+
+
 def gradient_dtype(config: TransformerConfig) -> torch.dtype:
     return torch.float8_e5m2 if config.fp8 == "hybrid" else torch.float8_e4m3fn
 
 
 class _Experts:
     def __init__(self, experts: Any, config: TransformerConfig) -> None:
-        self.config = config
+        self.config, self.ran_in_fp8 = config, False
         self.up, self.down = _Projection(experts, "linear_fc1"), _Projection(experts, "linear_fc2")
 
     def __call__(self, tokens: Tensor, rows: layout.Layout | Tensor, probs: Tensor) -> tuple[Tensor, None]:
@@ -37,6 +43,7 @@ class _Experts:
         ensure_params_ready(up + down)
         quantized = None
         if upstream.fp8_is_on(self.config):
+            self.ran_in_fp8 = True
             quantized = Fp8(self.up.quantized(up), self.down.quantized(down), gradient_dtype(self.config))
         probs, gated = probs.view(rows.route_row.shape), self.config.gated_linear_unit
         return run_experts(tokens, probs, rows, up, down, gated=gated, quantized=quantized), None

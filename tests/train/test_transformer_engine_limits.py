@@ -1,0 +1,29 @@
+"""Shapes that Transformer Engine's and Megatron's kernels would reject only in the first step."""
+
+import pytest
+
+import train
+
+LATENT = ("model=deepseek_v3", "hw=h100", "recipe=none", "gpus=1", "model.num_layers=1", "model.vocab_size=1280",
+          "model.first_dense_layers=1", "model.mtp_num_layers=null", "model.num_moe_experts=16")  # fmt: skip
+FP8_ATTENTION = ("hw=h100", "gpus=1", "precision=fp8_ds", "++megatron.fp8_dot_product_attention=true")
+
+
+def plan(*overrides):
+    return train.plan(train.compose(*overrides))
+
+
+def errors(planned):
+    return " ".join(problem.message for problem in planned.problems if problem.severity == "error")
+
+
+@pytest.mark.parametrize("width", ["qk_head_dim=96", "qk_pos_emb_head_dim=48", "v_head_dim=96"])
+def test_latent_rope_is_fused_only_for_powers_of_two(width):
+    assert plan(*LATENT).job.megatron.apply_rope_fusion
+    assert not plan(*LATENT, f"model.{width}").job.megatron.apply_rope_fusion
+    assert "powers of two" in errors(plan(*LATENT, f"model.{width}", "++megatron.apply_rope_fusion=true"))
+
+
+def test_fp8_attention_on_hopper_needs_heads_of_128_channels():
+    assert plan(*FP8_ATTENTION, "model.kv_channels=128").ok
+    assert "128 channels" in errors(plan(*FP8_ATTENTION, "model.kv_channels=64"))
