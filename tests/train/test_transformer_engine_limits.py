@@ -4,8 +4,7 @@ import pytest
 
 import train
 
-LATENT = ("model=deepseek_v3", "hw=h100", "recipe=none", "gpus=1", "model.num_layers=1", "model.vocab_size=1280",
-          "model.first_dense_layers=1", "model.mtp_num_layers=null", "model.num_moe_experts=16")  # fmt: skip
+LATENT = ("model=deepseek_v3", "hw=h100", "recipe=none", "gpus=8", "model.num_layers=4")
 FP8_ATTENTION = ("hw=h100", "gpus=1", "precision=fp8_ds", "++megatron.fp8_dot_product_attention=true")
 
 
