@@ -4,7 +4,8 @@ import random
 import pytest
 
 import train
-from train.estimate import activations
+from train.estimate import activations, scratch
+from train.estimate.shards import Share
 from train.resolve import resolve
 from train.tune.variation import varied
 
@@ -85,6 +86,22 @@ def test_graphs_have_a_reserve_that_grows_with_the_micro_batches_in_flight():
 )
 def test_each_saving_shows_in_its_own_part(name, values):
     assert _part(name, LLAMA, **values) < 0.95 * _part(name, LLAMA)
+
+
+def _with_and_without_bf16_layers(sharding):
+    mixed = _config(f"{LLAMA} precision=fp8_cs ++megatron.first_last_layers_bf16=true {sharding}")
+    share = Share(resolve(mixed))
+    parts = tuple(share.held_parts(0))
+    only_fp8 = tuple(part for part in parts if part.quantized or part.name not in ("attn", "mlp"))
+    return [scratch.of_parts(share, chosen) for chosen in (parts, parts[::-1], only_fp8)]
+
+
+def test_bf16_layers_among_fp8_ones_are_gathered_in_bf16():
+    layer = 4096 * (6144 + 4096 + 3 * 14336)
+    *mixed, fp8 = _with_and_without_bf16_layers("parallel.gtp=4")
+    assert [each.always - fp8.always for each in mixed] == pytest.approx([2 * layer] * 2)
+    *mixed, fp8 = _with_and_without_bf16_layers("parallel=fsdp")
+    assert [each.beside_logits - fp8.beside_logits for each in mixed] == pytest.approx([layer] * 2)
 
 
 def test_the_kernels_sizes_are_the_ones_that_the_estimate_assumes():

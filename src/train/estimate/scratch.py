@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from train.estimate.shards import Matrix, Part, Share
-from train.estimate.state import gradient_bytes, sharding, weight_bytes
+from train.estimate.state import gradient_bytes, held_quantized, sharding, weight_bytes
 
 _GEMM_WORKSPACE = 32 * 2**20
 _GEMM_WORKSPACES = 3  # Transformer Engine's, and PyTorch's for each pass.
@@ -44,13 +44,14 @@ def _placeholders(s: Share, matrices: set[Matrix]) -> float:
 
 
 def _gtp_pools(s: Share, matrices: set[Matrix]) -> float:
-    """Matrices of one shape share a gathered weight, a whole gradient and a scattered one."""
-    pools = {}
+    """Matrices of one shape share a whole gradient, a scattered one, and a gathered weight of each type."""
+    weights, gradients = {}, {}
     for matrix in (each for each in matrices if each.owners > 1):
-        weights = weight_bytes(s, matrix) * (2 if matrix.routed else 1)  # Experts come a layer ahead.
-        gradients = gradient_bytes(s) * (1 + 1 / matrix.owners)
-        pools[matrix.outputs, matrix.inputs, matrix.routed] = matrix.size * (weights + gradients)
-    return sum(pools.values())
+        shape = (matrix.outputs, matrix.inputs, matrix.routed)
+        ahead = 2 if matrix.routed else 1  # Experts come a layer ahead.
+        weights[shape, held_quantized(s, matrix)] = matrix.size * weight_bytes(s, matrix) * ahead
+        gradients[shape] = matrix.size * gradient_bytes(s) * (1 + 1 / matrix.owners)
+    return sum(weights.values()) + sum(gradients.values())
 
 
 @functools.lru_cache(maxsize=32)
@@ -70,8 +71,9 @@ def of_parts(s: Share, parts: frozenset[Part]) -> Scratch:
         return matrix.size * s.value_bytes * (not s.m.gradient_accumulation_fusion)
 
     def of_one_layer(size: Callable[[Matrix], float]) -> float:
-        sizes = {p.name: sum(map(size, s.weights(p).matrices)) for p in parts if p.name not in _TABLES}
-        return sizes.pop("attn", 0) + max(sizes.values(), default=0)
+        sizes = {part: sum(map(size, s.weights(part).matrices)) for part in parts if part.name not in _TABLES}
+        attention = max((sizes[part] for part in sizes if part.name == "attn"), default=0)
+        return attention + max((sizes[part] for part in sizes if part.name != "attn"), default=0)
 
     matrices = {matrix for part in parts for matrix in s.weights(part).matrices}
     embedding, head = ([matrix for matrix in matrices if matrix.name == name] for name in _TABLES)
