@@ -95,5 +95,5 @@ def build_mamba_without_mamba_ssm() -> None:
 def assign(parameter: torch.nn.Parameter, value: torch.Tensor) -> None:
     """Set a parameter before the optimizer exists. A quantized one also hands `value` to its main copy."""
     if hasattr(parameter, "_high_precision_init_val"):
-        parameter._high_precision_init_val.copy_(value)
+        parameter._high_precision_init_val = value.to("cpu", parameter._high_precision_init_val.dtype)
     parameter.copy_(value.to(parameter.dtype))
