@@ -66,3 +66,19 @@ def test_the_tuned_path_runs_its_kernels(tmp_path):
     assert "cudaGraphLaunch" in names
     assert any("ln_tma_fwd_kernel" in name or ("cudnn" in name and "ln_fwd" in name) for name in names)
     assert any(name.startswith("nvjet") and "_q" in name for name in names)  # cuBLAS names FP8 operands q.
+
+
+def _first_main_weights(job):
+    from train.engine.build import build_model
+    from train.engine.trainer import Trainer
+
+    trainer = Trainer(job, build_model(job))
+    named = trainer.chunks[0].named_parameters()
+    return {name: weight.main_param.double().square().sum().item() for name, weight in named}
+
+
+def test_quantized_weights_start_unrounded_in_the_optimizer():
+    (plain,) = on_ranks(["model=llama3_8b", *SMALL], _first_main_weights)
+    for precision in ("fp8_cs", "fp8_ds"):
+        overrides = ["model=llama3_8b", *SMALL, f"precision={precision}", "++megatron.fp8_param_gather=true"]
+        assert on_ranks(overrides, _first_main_weights) == [plain]

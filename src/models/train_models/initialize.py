@@ -8,6 +8,7 @@ import hashlib
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -18,7 +19,7 @@ from megatron.core.models.common.language_module.language_module import Language
 from megatron.core.transformer import TransformerConfig
 from torch import Tensor, nn
 
-from train_models.upstream.modules import assign
+from train_models.upstream.first_values import assign_drawn
 
 _RESIDUAL_PROJECTIONS = ("linear_proj.weight", "linear_fc2.weight", "out_proj.weight")
 _MAMBA_DECAY_RATES, _MAMBA_TIME_STEPS, _MAMBA_TAPS = (1.0, 16.0), (1e-3, 1e-1), 4
@@ -69,6 +70,13 @@ def _draw(shard: ShardedTensor, distribution: Callable[..., Any], seed: int) -> 
     shard.data.copy_(whole[tuple(slice(start, start + size) for start, size in corner)])
 
 
+def _first_value(parameter: Tensor, entry: Any, distribution: Callable[..., Any], seed: int) -> Tensor:
+    value = torch.empty(parameter.shape, dtype=torch.float32, device=parameter.device)
+    for shard in shards_of(entry, value):
+        _draw(shard, distribution, seed)
+    return value
+
+
 @torch.no_grad()
 def initialize(model: LanguageModule, seed: int) -> None:
     replicas = parallel_state.get_data_parallel_group(with_context_parallel=True)
@@ -76,9 +84,5 @@ def initialize(model: LanguageModule, seed: int) -> None:
     parameter: nn.Parameter
     for name, parameter in model.named_parameters():
         distribution = _distribution(name, parameter, model.config, model.share_embeddings_and_output_weights)
-        if distribution is None:
-            continue
-        value = torch.empty(parameter.shape, dtype=torch.float32, device=parameter.device)
-        for shard in shards_of(entries[name], value):
-            _draw(shard, distribution, seed)
-        assign(parameter, value)
+        if distribution is not None:
+            assign_drawn(parameter, partial(_first_value, parameter, entries[name], distribution, seed))

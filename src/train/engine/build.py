@@ -23,22 +23,28 @@ from train.job import Job
 from train_models.builder import build_chunks
 from train_models.fused import fuse_model, fuse_optimizer
 from train_models.initialize import initialize
+from train_models.upstream.first_values import without_host_copies
 
 
 def build_model(job: Job) -> list[MegatronModule]:
     """The bare model chunks, one for each virtual stage, with their first weights."""
     config = configs.transformer_config(job)
     gtp.prepare(job, config)
-    with torch.device("meta") if config.init_model_with_meta_device else nullcontext():
+    on_meta = config.init_model_with_meta_device
+    # Weights on the meta device, and GTP's shards, keep Megatron's own initialization.
+    ours = config.perform_initialization and not on_meta and not gtp.is_active(config)
+    with (
+        torch.device("meta") if on_meta else nullcontext(),
+        without_host_copies() if ours and (config.fp8_param or config.fp4_param) else nullcontext(),
+    ):
         chunks = build_chunks(config, configs.architecture(job))
     for chunk in chunks:
         for parameter in chunk.parameters():
             tensor_parallel.set_defaults_if_not_set_tensor_model_parallel_attributes(parameter)
-        # Weights on the meta device, and GTP's shards, keep Megatron's own initialization.
-        if not config.init_model_with_meta_device:
+        if not on_meta:
             chunk.to(ranks.device(job))
-            if config.perform_initialization and not gtp.is_active(config):
-                initialize(chunk, job.config.seed)
+        if ours:
+            initialize(chunk, job.config.seed)
         fuse_model(chunk, job.config.kernels.use or ())
     if job.emulated:
         quantization.start_emulating(job, chunks)

@@ -25,9 +25,6 @@ RELIES_ON = {
         "returns a placeholder gradient of the wrong shape for a sharded weight"
     ),
     "megatron.core.ssm.mamba_mixer:MambaMixer.__init__": "refuses to build without mamba-ssm's norm",
-    "megatron.core.tensor_parallel.layers:_initialize_affine_weight_cpu": (
-        "shows where Transformer Engine keeps a quantized weight's unrounded first value"
-    ),
 }
 
 HAVE_MAMBA_KERNELS: bool = mamba_mixer.HAVE_MAMBA_SSM and mamba_mixer.causal_conv1d_fn is not None
@@ -89,11 +86,3 @@ def give_sharded_weights_gradients_of_their_shape() -> None:
 
 def build_mamba_without_mamba_ssm() -> None:
     mamba_mixer.HAVE_MAMBA_SSM, mamba_mixer.ExtendedRMSNorm = True, GroupNorm
-
-
-@torch.no_grad()
-def assign(parameter: torch.nn.Parameter, value: torch.Tensor) -> None:
-    """Set a parameter before the optimizer exists. A quantized one also hands `value` to its main copy."""
-    if hasattr(parameter, "_high_precision_init_val"):
-        parameter._high_precision_init_val = value.to("cpu", parameter._high_precision_init_val.dtype)
-    parameter.copy_(value.to(parameter.dtype))
