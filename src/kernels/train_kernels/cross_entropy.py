@@ -9,14 +9,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from train_kernels.fp8 import SMALLEST_AMAX, Quantized
+from train_kernels.fp8 import SMALLEST_AMAX
 from train_kernels.launch import kernel_for
-from train_kernels.layout import TILE
 
 # Most probabilities are tiny, so the gradient needs E5M2's range. A power of two keeps -1 exact.
 _FP8_ONE = tl.constexpr(2.0**15)
 _BLOCK, _WARPS = 8192, 16
-_FP8_TILING = 64, 8
+_FP8_BLOCK = 4096
 
 
 def _wide(logits: Tensor) -> Tensor:
@@ -97,11 +96,9 @@ def differentiate(logits: Tensor, labels: Tensor, weights: Tensor, log_sum: Tens
 
 def differentiate_fp8_reference(
     logits: Tensor, labels: Tensor, weights: Tensor, log_sum: Tensor
-) -> Quantized:
+) -> tuple[Tensor, Tensor]:
     scale = _fp8_scale(weights)
-    data = _gradient(logits, labels, weights / scale, log_sum).to(torch.float8_e5m2)
-    padded = torch.nn.functional.pad(data.view(torch.uint8), (0, 0, 0, -len(data) % TILE))
-    return Quantized(data, padded.unflatten(0, (-1, TILE)).mT.contiguous().view(data.dtype), scale)
+    return _gradient(logits, labels, weights / scale, log_sum).to(torch.float8_e5m2), scale
 
 
 def _fp8_scale(weights: Tensor) -> Tensor:
@@ -110,37 +107,24 @@ def _fp8_scale(weights: Tensor) -> Tensor:
 
 @triton.jit
 def _differentiate_fp8(
-    logits, labels, weights, log_sums, data, transposed, scale, tokens,
-    VOCABULARY: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
-):  # fmt: skip
-    tile = tl.program_id(1).to(tl.int64)
-    column = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
-    token = tile * ROWS + tl.arange(0, ROWS)
-    label = tl.load(labels + token, token < tokens, 0).to(tl.int32)[:, None]
-    weight = (tl.load(weights + token, token < tokens, 0.0) / tl.load(scale))[:, None]
-    log_sum = tl.load(log_sums + token, token < tokens, 0.0)[:, None]
-    offset, inside = token[:, None] * VOCABULARY + column, (token < tokens)[:, None] & (column < VOCABULARY)
-    probabilities = tl.exp(tl.load(logits + offset, inside, 0.0).to(tl.float32) - log_sum)
-    rounded = ((probabilities - tl.where(column == label, 1.0, 0.0)) * weight).to(data.dtype.element_ty)
-    tl.store(data + offset, rounded, inside)
-    # Read back from the cache. Given `rounded`, Triton would compute it all again in the other layout.
-    tl.debug_barrier()
-    written = tl.load(data.to(tl.pointer_type(tl.uint8)) + offset, inside, 0)
-    place = (tile * VOCABULARY + column) * ROWS + tl.arange(0, ROWS)[:, None]
-    tl.store(transposed.to(tl.pointer_type(tl.uint8)) + place, written, column < VOCABULARY)
+    logits, labels, weights, log_sums, data, scale, VOCABULARY: tl.constexpr, BLOCK: tl.constexpr
+):
+    token, column = tl.program_id(1), tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    at, inside = token.to(tl.int64) * VOCABULARY + column, column < VOCABULARY
+    probabilities = tl.exp(tl.load(logits + at, inside, 0.0).to(tl.float32) - tl.load(log_sums + token))
+    hot = tl.where(column == tl.load(labels + token).to(tl.int32), 1.0, 0.0)
+    gradient = (probabilities - hot) * (tl.load(weights + token) / tl.load(scale))
+    tl.store(data + at, gradient.to(data.dtype.element_ty), inside)
 
 
 @kernel_for(differentiate_fp8_reference)
-def differentiate_fp8(logits: Tensor, labels: Tensor, weights: Tensor, log_sum: Tensor) -> Quantized:
-    """The same gradient in FP8, with its transpose tile by tile."""
-    (tokens, vocabulary), (columns, warps) = logits.shape, _FP8_TILING
-    tiles = triton.cdiv(tokens, TILE)
-    out = Quantized(
-        torch.empty_like(logits, dtype=torch.float8_e5m2),
-        logits.new_empty(tiles, vocabulary, TILE, dtype=torch.float8_e5m2),
-        _fp8_scale(weights),
-    )
-    _differentiate_fp8[(triton.cdiv(vocabulary, columns), tiles)](
-        logits, labels, weights, log_sum, *out, tokens, vocabulary, TILE, columns, num_warps=warps
+def differentiate_fp8(
+    logits: Tensor, labels: Tensor, weights: Tensor, log_sum: Tensor
+) -> tuple[Tensor, Tensor]:
+    """The same gradient in FP8, and its scale."""
+    tokens, vocabulary = logits.shape
+    out = torch.empty_like(logits, dtype=torch.float8_e5m2), _fp8_scale(weights)
+    _differentiate_fp8[triton.cdiv(vocabulary, _FP8_BLOCK), tokens](
+        logits, labels, weights, log_sum, *out, vocabulary, _FP8_BLOCK
     )
     return out

@@ -161,6 +161,31 @@ def quantize(
     return out
 
 
+def transpose_tiles_reference(data: Tensor) -> Tensor:
+    padded = torch.nn.functional.pad(data.view(torch.uint8), (0, 0, 0, -len(data) % TILE))
+    return padded.unflatten(0, (-1, TILE)).mT.contiguous().view(data.dtype)
+
+
+@triton.jit
+def _transpose_tiles(data, transposed, rows, WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
+    tile, row = tl.program_id(1).to(tl.int64), tl.arange(0, ROWS)[:, None]
+    column = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    inside = (tile * ROWS + row < rows) & (column < WIDTH)
+    block = tl.load(data + (tile * ROWS + row) * WIDTH + column, inside, 0)
+    tl.store(transposed + (tile * WIDTH + column) * ROWS + row, block, column < WIDTH)
+
+
+@kernel_for(transpose_tiles_reference)
+def transpose_tiles(data: Tensor) -> Tensor:
+    """[rows / TILE, columns, TILE], with zeros after the last row."""
+    rows, width = data.shape
+    out = data.new_empty(triton.cdiv(rows, TILE), width, TILE)
+    _transpose_tiles[triton.cdiv(width, _COLUMNS), len(out)](
+        data.view(torch.uint8), out.view(torch.uint8), rows, width, TILE, _COLUMNS
+    )
+    return out
+
+
 def quantize_weights_reference(
     data: Tensor, transposed: Tensor, scales: Tensor, weights: Stack, skip: Tensor | None = None
 ) -> None:

@@ -91,11 +91,13 @@ def _sweep(
             cross_entropy.measure(logits, labels[own], weights if at_once else None), group
         )
         losses.append(log_sum - target)
-        if weights is not None and grad_hidden is not None:
-            grad = logits if at_once else projection.differentiate(logits, labels[own], weights, log_sum)
+        grad = logits
+        if weights is not None and not at_once:
+            grad = projection.differentiate(logits, labels[own], weights, log_sum)
+        del logits  # In FP8, the gradient's transpose takes their place.
+        if grad_hidden is not None:
             projection.backward(grad, grad_hidden[own], total)
-            del grad
-        del logits
+        del grad
     return torch.cat(losses), torch.cat(predictions) if options.predict else None, grad_hidden
 
 
@@ -156,16 +158,13 @@ class _Fp8Projection:
         return cross_entropy.differentiate_fp8(logits, labels, weights, log_sum)
 
     def backward(self, grad: Any, grad_hidden: Tensor, total: Tensor | None) -> None:
+        data, scale = grad
         # This sum runs over the whole vocabulary, too long for the tensor cores' short accumulator.
-        scales = grad.scale, self.weight.scale
-        grad_hidden.copy_(
-            _multiply_fp8(grad.data, self.weight.transposed, scales, grad_hidden.dtype, fast=False)
-        )
+        scales = scale, self.weight.scale
+        grad_hidden.copy_(_multiply_fp8(data, self.weight.transposed, scales, grad_hidden.dtype, fast=False))
         if total is not None:
-            scale = grad.scale * self.hidden.scale
-            add_weight_gradients(
-                grad.transposed, self.hidden.transposed, Stack.of([total]), self.layout, scale
-            )
+            operands = fp8.transpose_tiles(data), self.hidden.transposed
+            add_weight_gradients(*operands, Stack.of([total]), self.layout, scale * self.hidden.scale)
 
 
 def _multiply_fp8(
