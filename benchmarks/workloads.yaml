@@ -68,23 +68,26 @@ ours:
 
 # What runs when no name is given.
 runs:
-  - qwen3_30b_4l/stock/bf16+moe+cutlass+layer_graphs+qkv
-  - qwen3_30b_4l/ours/bf16+graph+profile
-  - qwen3_30b_4l/ours/fp8_cs+graph
-  - deepseek_v3_3l/stock/fp8_sc+moe+padded+router_graphs
-  - deepseek_v3_3l/ours/fp8_cs+graph+profile
-  - deepseek_v3_3l/stock/bf16+moe+cutlass+layer_graphs
-  - deepseek_v3_3l/ours/bf16+graph+profile
-  - qwen3_0p6b/stock/bf16+graph+qkv
+  - qwen3_0p6b/stock/bf16+graph+qkv+profile
   - qwen3_0p6b/ours/bf16+graph+profile
   - qwen3_0p6b/stock/fp8_cs+graph+qkv
   - qwen3_0p6b/stock/fp8_ds+graph+qkv
-  - qwen3_0p6b/ours/fp8_ds+graph+fp8_head+profile
+  - qwen3_0p6b/ours/fp8_ds+graph+fp8_head
+  - qwen3_0p6b/ours/fp8_ds+graph
+  - deepseek_v3_3l/stock/bf16+moe+cutlass+layer_graphs+cudnn_norm+profile
+  - deepseek_v3_3l/ours/bf16+graph+cudnn_norm+profile
+  - deepseek_v3_3l/stock/fp8_sc+moe+padded+router_graphs+cudnn_norm
+  - deepseek_v3_3l/ours/fp8_cs+graph+cudnn_norm
   - llama3_8b_8l/stock/bf16
   - llama3_8b_8l/ours/bf16
   - llama3_8b_8l/stock/fp8_cs
   - llama3_8b_8l/stock/fp8_ds
-  - llama3_8b_8l/ours/fp8_ds+fp8_head+profile
-  - qwen3_0p6b/ours/fp8_ds+graph
+  - llama3_8b_8l/ours/fp8_ds+fp8_head
   - llama3_8b_8l/ours/fp8_ds
+  - qwen3_30b_4l/stock/bf16+moe+cutlass+layer_graphs+qkv
+  - qwen3_30b_4l/ours/bf16+graph
+  - qwen3_30b_4l/ours/fp8_cs+graph
   - deepseek_v3_3l/stock/bf16+moe
+  - deepseek_v3_3l/ours/bf16+stock_kernels
+  - qwen3_0p6b/stock/bf16
+  - qwen3_0p6b/ours/bf16+stock_kernels

@@ -60,8 +60,8 @@ test:
 
 # NVIDIA's H100 recipes, whole. They are timed, so run them with one process.
 recipes:
-  - model=qwen3_30b_a3b dispatch=alltoall kernels=fused rehearse.steps=2
-  - model=qwen3_30b_a3b dispatch=alltoall kernels=stock rehearse.steps=2
+  - model=qwen3_30b_a3b dispatch=alltoall kernels=fused rehearse.steps=4
+  - model=qwen3_30b_a3b dispatch=alltoall kernels=stock rehearse.steps=4
   - model=deepseek_v3 kernels=stock rehearse.micro_batches=16
   - model=qwen3_235b_a22b kernels=stock rehearse.micro_batches=16
   - model=llama3_70b kernels=stock rehearse.micro_batches=16

@@ -42,13 +42,16 @@ MOE = {
     "moe_router_dtype": "fp32",
     "moe_aux_loss_coeff": 0.01,
 }
+MLA = {
+    "multi_latent_attention": True,
+    "q_lora_rank": WIDTH // 2,
+    "kv_lora_rank": WIDTH // 2,
+    "qk_layernorm": True,
+}
 DEEPSEEK = (
     MOE
+    | MLA
     | {
-        "multi_latent_attention": True,
-        "q_lora_rank": WIDTH // 2,
-        "kv_lora_rank": WIDTH // 2,
-        "qk_layernorm": True,
         "moe_layer_freq": [0, 1],
         "moe_shared_expert_intermediate_size": WIDTH,
         "mtp_num_layers": 2,
@@ -100,6 +103,8 @@ CASES = {
     "fp8 head": Case(DENSE | FP8 | {"fp8_param": True}, tied=True, kernels=KERNELS | {"fp8_head"}),
     "fp8 delayed": Case(DENSE | FP8 | {"fp8_recipe": "delayed", "fp8_param": True}),
     "rope": Case(DENSE | {"fused_single_qkv_rope": True}, kernels=frozenset({"qk_norm_rope"})),
+    "attention": Case(DENSE | {"kv_channels": 128}, kernels=frozenset({"attention"}), graph=True),
+    "mla": Case(MLA | {"apply_rope_fusion": True}, kernels=frozenset({"attention", "mla_rope"})),
     "graph": Case(MOE, graph=True),
     "fp8 graph": Case(MOE | FP8 | {"fp8_param": True}, graph=True),
 }

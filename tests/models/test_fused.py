@@ -14,6 +14,8 @@ ON_GPU = (
     "deepseek",
     "latent",
     "rope",
+    "attention",
+    "mla",
     "fp8 delayed",
     "graph",
     "fp8 copies",

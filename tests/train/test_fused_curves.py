@@ -11,8 +11,9 @@ STEPS, WINDOW = 200, 20
 MODEL = (
     "model.hidden_size=256", "model.ffn_hidden_size=512", "model.num_layers=3", "model.qk_layernorm=true",
     "model.num_moe_experts=16", "model.moe_router_topk=4", "model.moe_ffn_hidden_size=128",
-    "model.first_dense_layers=1", "model.moe_aux_loss_coeff=0.001", "optim.lr=1e-3",
+    "model.first_dense_layers=1", "model.moe_aux_loss_coeff=0.001", "model.kv_channels=128",
     "seq_length=256", "micro_batch_size=32", "global_batch_size=32", f"steps={STEPS}", "data.workers=0",
+    "optim.lr=1e-3",
 )  # fmt: skip
 
 
@@ -58,6 +59,7 @@ def test_fused_and_stock_learn_alike(tmp_path):
         for precision in precisions
         for name, overrides in RUNS.items()
     }
+    assert {"experts", "attention"} <= set(jobs["bf16", "fused"].config.kernels.use)
     (found,) = on_ranks((*MODEL, "kernels=fused"), curves, jobs, tmp_path)
     for precision in precisions:
         stock, reseeded, fused = (found[precision, name] for name in RUNS)

@@ -30,8 +30,24 @@ KNOBS = {
 @pytest.mark.parametrize(("model", "knob"), [(model, knob) for model in KNOBS for knob in KNOBS[model]])
 def test_knob_trains_like_the_plain_job(model, knob, tmp_path):
     plain = train_in_forks(tmp_path / "plain", f"model={model}", *SMALL)
-    fast = train_in_forks(tmp_path / "fast", f"model={model}", *SMALL, *knob.split())
+    assert_alike(train_in_forks(tmp_path / "fast", f"model={model}", *SMALL, *knob.split()), plain)
 
+
+def test_our_attention_trains_like_cudnns_under_each_knob(tmp_path):
+    small = (
+        "model=llama3_8b",
+        *(given for given in SMALL if given != "kernels=stock"),
+        "model.kv_channels=128",
+    )
+    plain = train_in_forks(tmp_path / "plain", *small, "kernels=stock")
+    recompute = "++megatron.recompute_granularity=selective ++megatron.recompute_modules=[core_attn]"
+    offload = f"{OFFLOAD} ++megatron.min_offloaded_tensor_size=1024"
+    for index, knob in enumerate(("precision=fp8_ds graphs=te", "graphs=local", recompute, offload)):
+        ours = train_in_forks(tmp_path / str(index), *small, "kernels.use=[attention]", *knob.split())
+        assert_alike(ours, plain)
+
+
+def assert_alike(fast, plain):
     assert fast[0]["grad_norm"] == pytest.approx(plain[0]["grad_norm"], rel=0.03)
     for name in ("loss", "val_loss"):
         curve, expected = ([record[name] for record in run if name in record] for run in (fast, plain))

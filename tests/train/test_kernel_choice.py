@@ -15,7 +15,7 @@ def used(planned):
 
 def test_on_hopper_all_but_the_fp8_head_are_the_default():
     planned = plan(*MOE, "precision=fp8_cs")
-    assert used(planned) == {"experts", "head", "mlp", "adam", "qk_norm_rope", "quick_start"}
+    assert used(planned) == {"experts", "head", "mlp", "adam", "attention", "qk_norm_rope", "quick_start"}
     assert planned.to_dict()["megatron"]["fused_single_qkv_rope"]
     assert planned.to_dict()["env"]["TORCHDYNAMO_DISABLE"] == "1"
 
@@ -41,6 +41,13 @@ def test_stock_changes_nothing_and_is_the_default_where_ours_were_not_measured(o
         ("parallel=fsdp", "head", "use_megatron_fsdp"),
         ("++megatron.tp_comm_overlap=true", "mlp", "tp_comm_overlap"),
         ("++megatron.optimizer_cpu_offload=true", "adam", "optimizer_cpu_offload"),
+        ("parallel.cp=2", "attention", "context parallelism"),
+        ("model.kv_channels=64", "attention", "128 channels"),
+        ("++megatron.deterministic_mode=true", "attention", "varies from run to run"),
+        ("++env.NVTE_ALLOW_NONDETERMINISTIC_ALGO=0", "attention", "varies from run to run"),
+        ("++megatron.attention_backend=unfused", "attention", "cuDNN attention"),
+        ("model.attention_dropout=0.1", "attention", "attention_dropout"),
+        ("++megatron.window_size=[128,0]", "attention", "window_size"),
         ("parallel.tp=8", "qk_norm_rope", "query group"),
         ("++megatron.fused_single_qkv_rope=false", "qk_norm_rope", "fused_single_qkv_rope=false"),
         ("model.hidden_dropout=0.1", "quick_start", "hidden_dropout"),
@@ -67,3 +74,16 @@ def test_a_kernel_asked_for_by_name_applies_or_is_refused(overrides):
 
 def test_the_fp8_head_is_an_opt_in():
     assert "fp8_head" in used(plan(*MOE, "precision=fp8_cs", "kernels.fp8_head=true"))
+
+
+def test_mla_has_its_own_rope_kernel():
+    deepseek = ("experiment=deepseek_v3_3l", "hw=h200")
+    assert {"attention", "mla_rope"} <= used(plan(*deepseek))
+    assert "mla_rope" not in used(plan(*deepseek, "++megatron.apply_rope_fusion=false"))
+
+
+def test_another_release_of_triton_keeps_cudnns_attention(monkeypatch):
+    monkeypatch.setattr("train.resolve.kernels._triton_release", lambda: "3.7")
+    planned = plan(*MOE)
+    assert "attention" not in used(planned)
+    assert any("3.7 is installed" in note for note in planned.job.notes)

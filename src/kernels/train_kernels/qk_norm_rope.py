@@ -16,7 +16,7 @@ from torch import Tensor
 from train_kernels.launch import kernel_for
 
 Heads = tuple[Tensor, Tensor, Tensor]
-_FORWARD, _BACKWARD = (4, 8, 2), (8, 8, 2)  # tokens, heads and warps of one program
+_FORWARD, _BACKWARD = (4, 8, 2), (16, 8, 2)  # tokens, heads and warps of one program
 
 
 def qk_norm_rope_reference(mixed: Tensor, weights: Tensor, angles: Tensor, eps: float) -> Heads:

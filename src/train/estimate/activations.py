@@ -79,8 +79,9 @@ def _attention(s: Share, part: Part) -> Saved:
     tensors += _core_attention(s, part, queries + 2 * keys, queries)
     if m.qk_layernorm:  # The fused kernel keeps the whole projection, and two norms keep their inputs.
         tensors.append(Tensor(s.tokens * (queries + keys * (2 if m.fused_single_qkv_rope else 1)), size))
-    # cuDNN sums the queries' gradient in FP32, and takes that of keys and values for each query head.
-    gradients = (2 * queries + 2 * keys) * size + queries * (4 + 2 * size * (keys < queries))
+    # The queries' gradient is summed in FP32. cuDNN takes that of keys and values for each query head.
+    for_each_head = keys < queries and "attention" not in s.kernels
+    gradients = (2 * queries + 2 * keys) * size + queries * (4 + 2 * size * for_each_head)
     return Saved(tensors, s.tokens * gradients + _gathered(s))
 
 
@@ -228,7 +229,7 @@ def logits(s: Share) -> Footprint:
     m, vocabulary, size = s.m, s.job.padded_vocab_size / s.tp, s.value_bytes
     if "head" in s.kernels:
         chunk = min(s.tokens, HEAD_CHUNK) * vocabulary
-        in_fp8 = 2 * (chunk + vocabulary * m.hidden_size) * ("fp8_head" in s.kernels)
+        in_fp8 = (chunk + 2 * vocabulary * m.hidden_size) * ("fp8_head" in s.kernels)
         return Footprint(0, chunk * size + in_fp8 + _gathered(s), 0)
     values = s.tokens * vocabulary
     if m.cross_entropy_loss_fusion and m.cross_entropy_fusion_impl == "te":  # It works in place.

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from importlib import metadata
 
 from train.config.keys import spell
 from train.config.megatron_fields import Fields
@@ -10,6 +11,7 @@ from train.resolve.draft import Draft
 
 Reasons = Iterator[str]
 _ROW_BYTES = 16  # Hopper's copy engine moves rows of whole 16-byte units.
+_GLUON_RELEASE = "3.6"  # Gluon is experimental, and its names change between releases of Triton.
 
 
 @dataclass(frozen=True)
@@ -182,6 +184,50 @@ def _qk_norm_rope(job: _Facts) -> Reasons:
     )
 
 
+def _triton_release() -> str | None:
+    try:
+        return ".".join(metadata.version("triton").split(".")[:2])
+    except metadata.PackageNotFoundError:
+        return None
+
+
+def _attention(job: _Facts) -> Reasons:
+    m = job.m
+    if not (m.bf16 and str(job.get("hw.capability")).startswith("9")):
+        yield "it is written for Hopper, in BF16"
+    if m.transformer_impl != "transformer_engine" or m.attention_backend not in ("auto", "fused"):
+        yield "it takes the place of Transformer Engine's cuDNN attention"
+    if "*" not in str(job.get("model.hybrid_layer_pattern") or "*"):
+        yield "the model has no attention"
+    latent = m.multi_latent_attention
+    widths = (m.qk_head_dim + m.qk_pos_emb_head_dim, m.v_head_dim) if latent else (m.kv_channels,) * 2
+    if widths not in ((128, 128), (192, 128)):
+        yield "it needs heads of 128 channels, or MLA's 192 and 128"
+    if m.context_parallel_size > 1:
+        yield "context parallelism needs Transformer Engine's own attention"
+    if m.deterministic_mode or str(job.get("env.NVTE_ALLOW_NONDETERMINISTIC_ALGO")) == "0":
+        yield "the order of its sums varies from run to run"
+    if m.softmax_type != "vanilla":
+        yield f"softmax_type={m.softmax_type} needs Megatron's own code"
+    if (release := _triton_release()) not in (None, _GLUON_RELEASE):
+        yield f"it is written for Triton {_GLUON_RELEASE}, and {release} is installed"
+    yield from job.set_among(
+        "attention_dropout",
+        "window_size",
+        "attn_logit_softcapping",
+        "fp8_dot_product_attention",
+        "fp8_multi_head_attention",
+        "fp8_recipe_attrs",
+        "quant_recipe",
+        "cpu_offloading",
+    )
+
+
+def _mla_rope(job: _Facts) -> Reasons:
+    if not (job.m.multi_latent_attention and job.m.apply_rope_fusion):
+        yield "it serves MLA under apply_rope_fusion"
+
+
 def _quick_start(job: _Facts) -> Reasons:
     """No compiling or autotuning. Without bias and dropout, a SwiGLU model would compile only a sum."""
     m = job.m
@@ -204,7 +250,9 @@ _KERNELS = {
     "fp8_head": _fp8_head,
     "mlp": _mlp,
     "adam": _adam,
+    "attention": _attention,
     "qk_norm_rope": _qk_norm_rope,
+    "mla_rope": _mla_rope,
     "quick_start": _quick_start,
 }
 NAMES = tuple(_KERNELS)

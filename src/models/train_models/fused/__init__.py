@@ -13,7 +13,7 @@ from train_models.fused.adam import fuse_adam
 from train_models.fused.experts import experts_run_in_fp8, fuse_experts
 from train_models.fused.head import fuse_head, mean_token_loss
 from train_models.fused.mlp import dense_mlps, fuse_mlp
-from train_models.upstream.fused import replace_qk_norm_rope, skip_mla_autotuning
+from train_models.upstream import attention
 
 __all__ = ["experts_run_in_fp8", "fuse_model", "fuse_optimizer", "mean_token_loss"]
 
@@ -27,10 +27,14 @@ def fuse_model(model: LanguageModule, kernels: Collection[str]) -> None:
     if "mlp" in kernels:
         for mlp in dense_mlps(model):
             fuse_mlp(mlp)
+    if "attention" in kernels:
+        attention.replace_cudnn_attention(model)
     if "qk_norm_rope" in kernels:
-        replace_qk_norm_rope()
+        attention.replace_qk_norm_rope()
+    if "mla_rope" in kernels:
+        attention.replace_mla_rope()
     if "quick_start" in kernels and model.config.multi_latent_attention and model.config.apply_rope_fusion:
-        skip_mla_autotuning()
+        attention.skip_mla_autotuning()
     if "head" in kernels and model.post_process:
         fuse_head(model, use_fp8="fp8_head" in kernels)
 

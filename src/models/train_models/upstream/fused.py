@@ -6,15 +6,12 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
-from megatron.core.fusions import fused_mla_yarn_rope_apply as rope
 from megatron.core.optimizer import optimizer as optimizer_module
-from megatron.core.transformer import attention
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from train_kernels.delayed import DelayedScale
 from train_kernels.fp8 import Quantized
-from train_kernels.qk_norm_rope import Heads, qk_norm_rope
 
 RELIES_ON = {
     "megatron.core.transformer.moe.moe_layer:MoELayer.routed_experts_compute": (
@@ -46,8 +43,6 @@ RELIES_ON = {
     "megatron.core.optimizer.distrib_optimizer:DistributedOptimizer._get_fp8_params_and_shard_fp32_from_fp8": (  # noqa: E501
         "lists FP8 parameters alike on every rank"
     ),
-    "megatron.core.fusions.fused_qkv_qknorm_rope:fused_qkv_qknorm_rope": "is replaced by a faster one",
-    "megatron.core.fusions.fused_mla_yarn_rope_apply:": "has four autotuned kernels, whose tilings we fix",
     "transformer_engine.pytorch.module.linear:Linear._get_quantizers": (
         "shows which delayed scale is the input's and the gradient's"
     ),
@@ -68,38 +63,6 @@ def replace_method(owner: Any, name: str, replacement: Callable[..., Any]) -> No
 def retype(dispatcher: Any, kind: type) -> None:
     """`MoELayer` picks its dispatcher's class itself."""
     dispatcher.__class__ = kind
-
-
-def _qk_norm_rope(
-    mixed: Tensor,
-    angles: Tensor,
-    _key_angles: Tensor,  # the same, in self-attention
-    query_weight: Tensor,
-    key_weight: Tensor,
-    queries: int,
-    eps: float,
-    zero_centered: bool,
-) -> Heads:
-    mixed, weights = mixed.unflatten(3, (queries + 2, -1)), torch.stack([query_weight, key_weight])
-    halves = angles.flatten(1)[: len(mixed), : mixed.shape[-1] // 2].float()
-    return qk_norm_rope(mixed, weights.float() + 1 if zero_centered else weights, halves, eps)
-
-
-def replace_qk_norm_rope() -> None:
-    """For the whole process. Attention calls it only under `fused_single_qkv_rope`."""
-    attention.fused_qkv_qknorm_rope = _qk_norm_rope
-
-
-def skip_mla_autotuning() -> None:
-    """Each process would compile and time eight tilings of each of four kernels."""
-    tilings = {
-        rope._autotuned_mla_rope_fwd_inplace_kernel: 32,
-        rope._autotuned_mla_rope_bwd_inplace_kernel: 32,
-        rope._mla_rope_fwd_kv_split_kernel: 16,
-        rope._mla_rope_bwd_kv_split_kernel: 32,
-    }
-    for kernel, heads in tilings.items():
-        kernel.configs = [config for config in kernel.configs if config.kwargs["BLOCK_H"] == heads]
 
 
 def fp8_is_on(config: Any) -> bool:
