@@ -101,3 +101,15 @@ def test_it_compiles_for_hopper_and_keeps_its_sums_in_registers(width, monkeypat
     assert loop.metadata.shared <= 227 * 1024
     assert int(re.search(r"(\d+) bytes spill stores", report)[1]) <= 32  # a few values, outside the loop
     assert "serialized" not in report
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("shape", [(256, 3, 4, 2, 128), (2048, 2, 32, 8, 128), (1024, 1, 64, 64, 192)])
+def test_no_race_shows_in_many_runs(shape):
+    *inputs, grad = operands("cuda", *shape)
+    out = causal_attention(*(tensor.requires_grad_() for tensor in inputs), SCALE)
+    first_queries, *first = torch.autograd.grad(out, inputs, grad, retain_graph=True)
+    for _ in range(300):
+        queries, *rest = torch.autograd.grad(out, inputs, grad, retain_graph=True)
+        assert all(map(torch.equal, rest, first))
+        torch.testing.assert_close(queries, first_queries, rtol=1e-2, atol=1e-4)  # The order of sums varies.

@@ -149,6 +149,7 @@ def build(case, kernels):
         "fp8_param_gather": config.fp8_param,
     }
     chunk = Float16Module(config, chunk) if config.bf16 else chunk
+    torch.cuda.synchronize()  # The other stream would copy weights that are not drawn yet.
     with torch.cuda.stream(get_shared_capture_stream() if case.graph else None):  # where its hooks will run
         model = DistributedDataParallel(config, DistributedDataParallelConfig(**ddp, **case.ddp), chunk)
     torch.cuda.synchronize()
