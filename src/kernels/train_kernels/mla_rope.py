@@ -28,7 +28,7 @@ def _rotate_queries(
     token, head = tl.program_id(0), tl.program_id(1) * HEADS + tl.arange(0, HEADS)[:, None]
     angle = token // batch * table_stride + tl.arange(0, HALF)[None, :]
     cos, sin = tl.load(cosines + angle).to(tl.float32), tl.load(sines + angle).to(tl.float32)
-    # Whole rows move at once. Megatron's kernel stores every second channel, which is far slower.
+    # Whole rows move at once, and the channels change places in registers.
     queries += (token.to(tl.int64) * heads + head + 1) * WIDTH - 2 * HALF + tl.arange(0, 2 * HALF)[None, :]
     block = tl.load(queries, head < heads).to(tl.float32)
     if BACKWARD:

@@ -14,7 +14,7 @@ from train_kernels.qk_norm_rope import Heads, qk_norm_rope
 RELIES_ON = {
     "megatron.core.fusions.fused_qkv_qknorm_rope:fused_qkv_qknorm_rope": "is replaced by a faster one",
     "megatron.core.fusions.fused_mla_yarn_rope_apply:": (
-        "has four autotuned kernels, whose tilings we fix, and the queries' RoPE, which we replace"
+        "has the queries' RoPE, which we replace, and two autotuned kernels whose tilings we fix"
     ),
     "transformer_engine.pytorch.attention.dot_product_attention.backends:FusedAttention.forward": (
         "is replaced, once DotProductAttention has chosen cuDNN"
@@ -68,12 +68,6 @@ def replace_mla_rope() -> None:
 
 
 def skip_mla_autotuning() -> None:
-    """Each process would compile and time eight tilings of each of four kernels."""
-    tilings = {
-        rope._autotuned_mla_rope_fwd_inplace_kernel: 32,
-        rope._autotuned_mla_rope_bwd_inplace_kernel: 32,
-        rope._mla_rope_fwd_kv_split_kernel: 16,
-        rope._mla_rope_bwd_kv_split_kernel: 32,
-    }
-    for kernel, heads in tilings.items():
+    """Each process would compile and time eight tilings of each kernel for the keys and values."""
+    for kernel, heads in (rope._mla_rope_fwd_kv_split_kernel, 16), (rope._mla_rope_bwd_kv_split_kernel, 32):
         kernel.configs = [config for config in kernel.configs if config.kwargs["BLOCK_H"] == heads]
