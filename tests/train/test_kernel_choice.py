@@ -83,7 +83,7 @@ def test_mla_has_its_own_rope_kernel():
 
 
 def test_another_release_of_triton_keeps_cudnns_attention(monkeypatch):
-    monkeypatch.setattr("train.resolve.kernels._triton_release", lambda: "3.7")
+    monkeypatch.setattr("train.resolve.kernels.installed_release", lambda package: (3, 7))
     planned = plan(*MOE)
     assert "attention" not in used(planned)
     assert any("3.7 is installed" in note for note in planned.job.notes)

@@ -10,7 +10,7 @@ from quick_configs import composed, errors, with_values
 
 import train
 from ranks import BRIEF, on_ranks
-from train.checks import check, check_machine, machine, startup
+from train.checks import check, check_machine, startup
 from train.config.schema import Machine
 from train.errors import ConfigError, RunError
 from train.launch.local import worker_environment
@@ -192,9 +192,8 @@ def test_an_optimizer_graph_cannot_skip_steps():
 
 
 def test_an_old_library_is_refused(monkeypatch):
-    monkeypatch.setattr(
-        machine, "version", {"megatron-core": "0.21.0", "transformer-engine": "2.9.0+abc"}.get
-    )
+    installed = {"megatron-core": "0.21.0", "transformer-engine": "2.9.0+abc", "triton": "3.6.0"}
+    monkeypatch.setattr("importlib.metadata.version", installed.get)
 
     problems = check_machine(on_machine(job_of(*PLAIN), "h100"))
 

@@ -87,7 +87,7 @@ def quantize_reference(
         data, scale = cast_reference(values, amax, dtype)
         return Quantized(data, data.T.contiguous(), scale)
     data, scale = cast_reference(permute_reference(values, layout) if permute else values, amax, dtype)
-    return Quantized(data, data.unflatten(0, (-1, TILE)).mT.contiguous(), scale)
+    return Quantized(data, transpose_tiles_reference(data), scale)
 
 
 @triton.jit

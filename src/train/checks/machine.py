@@ -1,13 +1,12 @@
 """The job must be able to start on this machine."""
 
-import re
 from collections.abc import Iterator
-from contextlib import suppress
-from importlib.metadata import PackageNotFoundError, version
+from importlib import metadata
 from importlib.util import find_spec
 
 from train.checks.libraries import needed_libraries
 from train.checks.problem import Problem, error
+from train.config.machine import installed_release
 from train.job import Job
 from train.nodes import ranks_on_a_node
 
@@ -38,12 +37,12 @@ def versions_are_supported(job: Job) -> Iterator[Problem]:
     if job.megatron.transformer_impl != "local":
         wanted["transformer-engine"] = ((2, 21), (3, 0))
     for name, (oldest, beyond) in wanted.items() if job.config.context.machine else ():
-        with suppress(PackageNotFoundError):
-            if not oldest <= tuple(map(int, re.findall(r"\d+", version(name))[:2])) < beyond:
-                span = ",".join(
-                    f"{sign}{major}.{minor}" for sign, (major, minor) in ((">=", oldest), ("<", beyond))
-                )
-                yield error([name], f"{name} {version(name)} is installed. Run: pip install '{name}{span}'")
+        if (release := installed_release(name)) is not None and not oldest <= release < beyond:
+            span = ",".join(
+                f"{sign}{major}.{minor}" for sign, (major, minor) in ((">=", oldest), ("<", beyond))
+            )
+            found = f"{name} {metadata.version(name)} is installed."
+            yield error([name], f"{found} Run: pip install '{name}{span}'")
 
 
 RULES = (hardware_is_here, libraries_are_here, versions_are_supported)

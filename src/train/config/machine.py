@@ -1,6 +1,7 @@
 """Find out what is here without loading CUDA, which would take seconds."""
 
 import functools
+import importlib.metadata
 import importlib.util
 import os
 import re
@@ -47,6 +48,14 @@ def visible_devices() -> list[Device]:
 
 def has_transformer_engine() -> bool:
     return importlib.util.find_spec("transformer_engine") is not None
+
+
+def installed_release(package: str) -> tuple[int, ...] | None:
+    """Its major and minor numbers."""
+    try:
+        return tuple(map(int, re.findall(r"\d+", importlib.metadata.version(package))[:2]))
+    except importlib.metadata.PackageNotFoundError:
+        return None
 
 
 def describe(devices: list[Device], sources: Sources) -> dict[str, Any]:

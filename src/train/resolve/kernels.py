@@ -2,16 +2,16 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from importlib import metadata
 
 from train.config.keys import spell
+from train.config.machine import installed_release
 from train.config.megatron_fields import Fields
 from train.job import Job
 from train.resolve.draft import Draft
 
 Reasons = Iterator[str]
 _ROW_BYTES = 16  # Hopper's copy engine moves rows of whole 16-byte units.
-_GLUON_RELEASE = "3.6"  # Gluon is experimental, and its names change between releases of Triton.
+_GLUON_RELEASE = (3, 6)  # Gluon is experimental, and its names change between releases of Triton.
 
 
 @dataclass(frozen=True)
@@ -28,6 +28,10 @@ class _Facts:
         for name in names:
             if value := getattr(self.m, name):
                 yield f"{name}={spell(value)} needs Megatron's own code"
+
+
+def _is_hopper(capability: object) -> bool:
+    return str(capability).startswith("9")
 
 
 def _weights_are_plain(job: _Facts) -> Reasons:
@@ -70,7 +74,7 @@ def _experts(job: _Facts) -> Reasons:
     if not m.num_moe_experts:
         yield "the model has no experts"
         return
-    if job.on_gpu and not (m.bf16 and str(job.get("hw.capability")).startswith("9")):
+    if job.on_gpu and not (m.bf16 and _is_hopper(job.get("hw.capability"))):
         yield "its tiles are made for Hopper, in BF16 or FP8"
     if m.moe_token_dispatcher_type == "flex":
         yield "it works behind dispatch=alltoall or allgather"
@@ -135,7 +139,7 @@ def _fp8_head(job: _Facts) -> Reasons:
     yield from _head(job)
     if not job.m.fp8 or job.get("precision.emulate"):
         yield "it needs a native FP8 precision"
-    if not str(job.get("hw.capability")).startswith("9"):
+    if not _is_hopper(job.get("hw.capability")):
         yield "its tiles are made for Hopper"
     share = int(str(job.get("model.make_vocab_size_divisible_by"))) / job.m.tensor_model_parallel_size
     if share % _ROW_BYTES:
@@ -184,16 +188,9 @@ def _qk_norm_rope(job: _Facts) -> Reasons:
     )
 
 
-def _triton_release() -> str | None:
-    try:
-        return ".".join(metadata.version("triton").split(".")[:2])
-    except metadata.PackageNotFoundError:
-        return None
-
-
 def _attention(job: _Facts) -> Reasons:
     m = job.m
-    if not (m.bf16 and str(job.get("hw.capability")).startswith("9")):
+    if not (m.bf16 and _is_hopper(job.get("hw.capability"))):
         yield "it is written for Hopper, in BF16"
     if m.transformer_impl != "transformer_engine" or m.attention_backend not in ("auto", "fused"):
         yield "it takes the place of Transformer Engine's cuDNN attention"
@@ -209,8 +206,8 @@ def _attention(job: _Facts) -> Reasons:
         yield "the order of its sums varies from run to run"
     if m.softmax_type != "vanilla":
         yield f"softmax_type={m.softmax_type} needs Megatron's own code"
-    if (release := _triton_release()) not in (None, _GLUON_RELEASE):
-        yield f"it is written for Triton {_GLUON_RELEASE}, and {release} is installed"
+    if (release := installed_release("triton")) and release != _GLUON_RELEASE:
+        yield "it is written for Triton {}.{}, and {}.{} is installed".format(*_GLUON_RELEASE, *release)
     yield from job.set_among(
         "attention_dropout",
         "window_size",
@@ -274,7 +271,7 @@ def moe_stays_on_device(m: Fields, kernels: list[str] | None) -> bool:
 
 def _measured_here(draft: Draft) -> bool:
     m = draft.megatron
-    hopper = str(draft["hw.capability"]).startswith("9") and m.transformer_impl == "transformer_engine"
+    hopper = _is_hopper(draft["hw.capability"]) and m.transformer_impl == "transformer_engine"
     return hopper and not (m.use_transformer_engine_op_fuser or m.moe_use_grouped_tensor)
 
 

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from train_kernels.mla_rope import rotate_queries
 from train_kernels.qk_norm_rope import Heads, qk_norm_rope
+from train_models.upstream.fused import replace_method
 
 RELIES_ON = {
     "megatron.core.fusions.fused_qkv_qknorm_rope:fused_qkv_qknorm_rope": "is replaced by a faster one",
@@ -34,7 +35,7 @@ def replace_cudnn_attention(model: nn.Module) -> None:
     for module in model.modules():
         if isinstance(module, attention.Attention):
             backend = module.core_attention.fused_attention
-            backend.forward = partial(_attend, backend)
+            replace_method(backend, "forward", partial(_attend, backend))
 
 
 def _qk_norm_rope(
