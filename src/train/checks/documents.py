@@ -1,12 +1,16 @@
 """Document masking must be honoured by every layer."""
 
+import math
+
 from train.checks.layout import CP, TP, blocks
-from train.checks.problem import conflict, error
+from train.checks.problem import conflict, error, warning
 from train.checks.terms import Problems, needs
 from train.job import Job
 from train.traits.blocks import BLOCKS
+from train.traits.kernels import is_hopper
 
 _MASK, _MOST = "data.mask_documents", "data.max_documents"
+_REPEATABLE_SCORES = 2**30  # Documents x heads x length x length. The workspace has 128 bytes for each.
 
 
 def layers_honour_the_mask(job: Job) -> Problems:
@@ -36,4 +40,21 @@ def layers_honour_the_mask(job: Job) -> Problems:
         yield from needs(job, name, False, "Transformer Engine's own context parallelism", _MASK)
 
 
-RULES = (layers_honour_the_mask,)
+def repeatable_attention_has_room(job: Job) -> Problems:
+    """Transformer Engine takes every document for a whole row, and refuses cuDNN from a certain size on."""
+    m, data = job.megatron, job.config.data
+    repeats = job.env.get("NVTE_ALLOW_NONDETERMINISTIC_ALGO") == "0"
+    by_cudnn = m.transformer_impl != "local" and m.attention_backend == "fused"
+    if not (data.mask_documents and repeats and by_cudnn and is_hopper(job.config.hw.capability)):
+        return
+    heads = m.num_attention_heads // (m.tensor_model_parallel_size * m.context_parallel_size)
+    too_many = math.ceil(_REPEATABLE_SCORES / (max(heads, 1) * job.seq_length**2))
+    keys = [_MASK, "deterministic_mode", "env.NVTE_ALLOW_NONDETERMINISTIC_ALGO", "seq_length"]
+    message = f"On Hopper, cuDNN's repeatable attention cannot take a micro-batch of {too_many} documents."
+    if (data.max_documents or job.micro_batch_size) >= too_many:
+        yield error(keys, message, {_MASK: False})
+    elif not data.max_documents:
+        yield warning(keys, f"{message} The run would stop at the first that has so many.")
+
+
+RULES = (layers_honour_the_mask, repeatable_attention_has_room)

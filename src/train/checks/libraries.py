@@ -30,6 +30,7 @@ _NCCL_OF_THE_WHEEL = (2, 32, 3)  # NCCL EP refuses a release older than the one 
 # From `is_op_fuser_grouped_tensor_path_supported` and the GEMM behind it, by what one scale covers.
 _CUBLAS_ON_HOPPER = {None: (13, 4), "tensor": (13, 5), "blocks": (13, 6)}
 _CUBLAS_ON_BLACKWELL, _CUBLAS_FOR_FP4 = (13, 3), (13, 4)
+_CUDNN, _CUDNN_FOR_PACKED_SINKS = (9, 21), (9, 26)  # Both are later than the one that torch pins.
 _FRONTEND_FOR_EXPERTS, _FRONTEND_FOR_MAMBA = (1, 23), (1, 33)  # Transformer Engine's limit, and Megatron's.
 
 
@@ -134,12 +135,44 @@ def _for_mamba(job: Job) -> Iterator[Library]:
         yield Library("causal_conv1d", None, "causal-conv1d", keys, {}, without_it=slower)
 
 
+def _cudnn(oldest: Release, what: str, keys: tuple[str, ...], instead: Remedy, slower: str = "") -> Library:
+    title = f"cuDNN {spelt(oldest)} or later, for {what}"
+    return Library(_ENGINE, None, title, keys, instead, _at_least(oldest, releases.cudnn), slower)
+
+
+def _for_the_norms(job: Job) -> Iterator[Library]:
+    name = "fused_residual_rmsnorm"
+    if job.megatron.fused_residual_rmsnorm and job.env.get("NVTE_NORM_BWD_USE_CUDNN") == "1":
+        yield _cudnn(_CUDNN, "a norm that adds the residual's gradient", (name,), {name: False})
+
+
+def _for_attention(job: Job) -> Iterator[Library]:
+    """Only under `attention_backend=auto` may Transformer Engine turn to another backend."""
+    m, has_sinks = job.megatron, job.megatron.softmax_type != "vanilla"
+    if m.attention_backend not in ("auto", "fused"):
+        return
+    slower = "attention does not run in cuDNN" if m.attention_backend == "auto" else ""
+    unfused: Remedy = {"attention_backend": "unfused"}
+    in_mxfp8 = m.fp8_recipe == "mxfp8" or job.env.get("NVTE_DPA_FP8_RECIPE") == "MXFP8BlockScaling"
+    if m.fp8_dot_product_attention and (in_mxfp8 or has_sinks or m.window_size):
+        name = "fp8_dot_product_attention"
+        yield _cudnn(_CUDNN, "this attention in FP8", (name,), {name: False})
+    if m.qk_clip or m.log_max_attention_logit:
+        keys = ("qk_clip", "log_max_attention_logit")
+        yield _cudnn(_CUDNN, "attention's largest logits", keys, unfused, slower)
+    if has_sinks and job.config.data.mask_documents:
+        keys = ("softmax_type", "data.mask_documents")
+        yield _cudnn(_CUDNN_FOR_PACKED_SINKS, "sinks with document masking", keys, unfused, slower)
+
+
 def _libraries(job: Job) -> Iterator[Library]:
     m = job.megatron
     if m.transformer_impl != "local":
         yield Library(
             _ENGINE, None, "Transformer Engine", ("transformer_impl",), {"transformer_impl": "local"}
         )
+        yield from _for_the_norms(job)
+        yield from _for_attention(job)
     if m.num_moe_experts:
         yield from _for_the_dispatcher(job)
     if m.num_moe_experts and m.transformer_impl != "local":

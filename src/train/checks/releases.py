@@ -11,7 +11,7 @@ Release = tuple[int, ...]
 
 
 def _unpacked(number: int) -> Release:
-    """NCCL and cuBLAS both write 2.30.4 as 23004."""
+    """NCCL, cuBLAS and cuDNN all write 2.30.4 as 23004."""
     return number // 10000, number // 100 % 100, number % 100
 
 
@@ -24,6 +24,10 @@ def nccl() -> Release:
 
 def cublas() -> Release:
     return _unpacked(import_module("transformer_engine_torch").get_cublasLt_version())
+
+
+def cudnn() -> Release:
+    return _unpacked(import_module("transformer_engine_torch").get_cudnn_version())
 
 
 def cudnn_frontend() -> Release:

@@ -13,7 +13,7 @@ from train.engine.trainer import Trainer
 from train.errors import ConfigError
 from train.estimate.flops import flops_per_token
 from train.job import Job
-from train.storage.checkpoints import Checkpoint
+from train.storage.checkpoints import Checkpoint, find
 from train.storage.run_folder import RunFolder
 from train.tasks import TaskSetup
 from train.tasks.evaluation.evaluator import Evaluator
@@ -25,6 +25,15 @@ def _work_of(job: Job, steps: int) -> dict[str, float]:
     return {"tokens_seen": tokens, "flops_seen": float(tokens * flops_per_token(job))}
 
 
+def _tokens_of_a_validation_batch(job: Job) -> int:
+    """An evaluation takes its sizes from its checkpoint's phase, and must score what that run did."""
+    if job.action.only_evaluates and job.config.checkpoint.load:
+        trained = find(job.config.checkpoint.load).job
+        if trained.tokens_per_step == job.tokens_per_step:
+            return trained.whole.tokens_per_step
+    return job.whole.tokens_per_step
+
+
 class Pretraining:
     """Next-token prediction on token files. It follows the trainer from phase to phase."""
 
@@ -32,6 +41,7 @@ class Pretraining:
         self._trainer, self._folder = trainer, folder
         self._job: Job | None = None  # The one whose data is open.
         self._position, self._step, self._seen = Position(), 0, _work_of(trainer.job, 0)
+        self._tokens_of_a_batch = _tokens_of_a_validation_batch(trainer.job)
         asked = trainer.job.config.eval
         self._evaluator = Evaluator(trainer) if asked.tasks or asked.prompts else None
 
@@ -60,7 +70,7 @@ class Pretraining:
 
     def _validation_samples(self, job: Job, samples: Samples) -> int:
         """As many tokens in every phase, and so the same samples in those of one sequence length."""
-        return max(job.config.validation.batches * job.whole.tokens_per_step // job.seq_length, 1)
+        return max(job.config.validation.batches * self._tokens_of_a_batch // job.seq_length, 1)
 
     def _loss_on(self, samples: Samples, count: int) -> float:
         trainer = self._trainer

@@ -63,6 +63,11 @@ STAND_INS = {
         "rounding around BF16 attention for Blackwell's FP8 attention",
         ("fp8_dot_product_attention", "env.NVTE_DPA_FP8_*"),
     ),
+    "norm": StandIn(
+        "train_models.standins.norm:install",
+        "an addition after cuDNN's norm, for the one that cuDNN 9.21 fuses",
+        ("fused_residual_rmsnorm",),
+    ),
     "mamba": StandIn(
         "train_models.standins.mamba:install",
         "our own scan for cuDNN's Mamba kernels",

@@ -69,7 +69,9 @@ def main(work: Callable[[Job, RunFolder], int | None] = _train) -> NoReturn:
         if not job.on_gpu:  # Megatron would pick up an installed Transformer Engine, which needs CUDA.
             sys.modules["transformer_engine"] = None  # type: ignore[assignment]
             os.environ["TORCHDYNAMO_DISABLE"] = "1"  # A CPU compiles nothing, so the compiler need not load.
-        elif dispatcher == ("flex", "ncclep"):
+        else:  # For a few counts on the host, the compiler would first try each vector extension with g++.
+            os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "0")
+        if job.on_gpu and dispatcher == ("flex", "ncclep"):
             _see_only_own_gpu()
             if compiler := releases.nvcc():  # NCCL EP would not find the one that pip installs.
                 os.environ["NCCL_EP_JIT_NVCC"] = compiler

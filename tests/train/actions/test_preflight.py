@@ -1,6 +1,7 @@
 """action=preflight on CPU ranks: healthy jobs, planted faults, and what it says of each setting."""
 
 import json
+import sys
 from functools import partial
 
 import pytest
@@ -9,6 +10,7 @@ import train
 from support.ranks import run_ranks
 from train.actions.preflight import action, runs
 from train.actions.preflight.account import account_for, settings_of
+from train.checks import releases
 from train.cli.main import main
 from train.config import machine
 from train.config.schema import Machine
@@ -133,6 +135,18 @@ def test_generators_that_miss_an_update_are_found(preflight):
 
 def _here(hw, gpus):
     return Machine(train.compose(f"hw={hw}").hw, gpus, has_transformer_engine=True)
+
+
+def test_a_norm_that_this_cudnn_cannot_fuse_is_stood_in_for_except_on_the_cluster(monkeypatch):
+    job = train.plan(train.compose("model=deepseek_v3", "hw=gb300", "precision=fp8_mx", "recipe=hsdp")).job
+    monkeypatch.setitem(sys.modules, "transformer_engine.pytorch", object())
+
+    def stand_ins(cudnn, on_the_cluster=False):
+        monkeypatch.setattr(releases, "cudnn", lambda: cudnn)
+        return runs.miniature(job, _here("h100", 1), on_the_cluster).stand_ins
+
+    assert stand_ins((9, 19, 0)) == ["hybridep", "formats", "norm"]
+    assert stand_ins((9, 21, 0)) == stand_ins((9, 19, 0), on_the_cluster=True) == ["hybridep", "formats"]
 
 
 def test_on_a_node_of_the_cluster_nothing_is_stood_in_for():

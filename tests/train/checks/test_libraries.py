@@ -25,6 +25,11 @@ ULTRA = "model=nemotron_3_ultra hw=gb200 precision=fp8_mx"
 IN_A_GRAPH = (
     "model=qwen3_30b_a3b hw=h100 precision=bf16 dispatch=hybridep graphs=full_iteration kernels=stock"
 )
+RESIDUAL_NORM = "model=deepseek_v3 hw=gb300 precision=fp8_mx recipe=hsdp"
+RESIDUAL_NORM += " ++megatron.fp8_dot_product_attention=false"
+FP8_ATTENTION = f"{HEADLINE} ++megatron.fp8_dot_product_attention=true"
+CLIPPED = "model=small hw=h100 ++megatron.qk_clip=true"
+MASKED_SINKS = "model=gpt_oss_20b hw=h100 gpus=16 data.mask_documents=true"
 PINS = Path(__file__).parents[3] / "requirements"
 
 
@@ -41,7 +46,9 @@ def numbers(version):
 def node(monkeypatch):
     """By default, one after `make gpu`, with the packages that are built from source."""
 
-    def describe(nccl=None, cublas=None, frontend=None, nvcc="/bin/nvcc", wheel=(2, 21), without=()):
+    def describe(
+        nccl=None, cublas=None, cudnn=None, frontend=None, nvcc="/bin/nvcc", wheel=(2, 21), without=()
+    ):
         modules = {
             "transformer_engine.pytorch.ep": SimpleNamespace(tex=SimpleNamespace(ep_initialize=print)),
             "deep_ep": SimpleNamespace(HybridEPBuffer=object),
@@ -58,6 +65,7 @@ def node(monkeypatch):
             monkeypatch.setitem(sys.modules, name, None if name in without else modules.get(name, object()))
         monkeypatch.setattr(releases, "nccl", lambda: nccl or numbers(pinned("nvidia-nccl-cu13")))
         monkeypatch.setattr(releases, "cublas", lambda: cublas or numbers(pinned("nvidia-cublas")))
+        monkeypatch.setattr(releases, "cudnn", lambda: cudnn or numbers(pinned("nvidia-cudnn-cu13")))
         monkeypatch.setattr(releases, "nvcc", lambda: nvcc)
         monkeypatch.setattr(libraries, "installed_release", lambda package: wheel)
 
@@ -75,11 +83,18 @@ def findings(line):
 def test_the_pinned_releases_meet_every_need(node):
     node()
 
-    assert [findings(line) for line in (HEADLINE, ULTRA, IN_A_GRAPH)] == [([], [])] * 3
+    for line in (HEADLINE, ULTRA, IN_A_GRAPH, RESIDUAL_NORM, FP8_ATTENTION, CLIPPED, MASKED_SINKS):
+        assert findings(line) == ([], []), line
 
 
 def test_a_plain_job_demands_no_release(node):
-    node(nccl=(2, 28, 9), cublas=(13, 1, 0), nvcc=None, without=("cudnn", "cutlass", "mamba_ssm", "deep_ep"))
+    node(
+        nccl=(2, 28, 9),
+        cublas=(13, 1, 0),
+        cudnn=(9, 19, 0),
+        nvcc=None,
+        without=("cudnn", "cutlass", "mamba_ssm", "deep_ep"),
+    )
 
     assert findings("model=llama3_8b hw=h100") == findings("experiment=qwen3_30b_4l hw=h100") == ([], [])
 
@@ -92,6 +107,10 @@ def test_a_plain_job_demands_no_release(node):
         (HEADLINE, {"nvcc": None}, "nvcc"),
         (ULTRA, {"frontend": "1.29.1"}, "frontend 1.33 or later: 1.29.1 is loaded"),
         (ULTRA, {"without": ["causal_conv1d"]}, "causal-conv1d"),
+        (FP8_ATTENTION, {"cudnn": (9, 19, 0)}, "cuDNN 9.21 or later, for this attention.*9.19.0 is loaded"),
+        (RESIDUAL_NORM, {"cudnn": (9, 19, 0)}, "cuDNN 9.21 or later, for a norm"),
+        (CLIPPED, {"cudnn": (9, 19, 0)}, "cuDNN 9.21 or later, for attention's largest logits"),
+        (MASKED_SINKS, {"cudnn": (9, 25, 1)}, "cuDNN 9.26 or later, for sinks"),
         (IN_A_GRAPH, {"cublas": (13, 3, 0)}, "cuBLAS 13.4 or later.*13.3.0 is loaded"),
     ],
 )

@@ -97,6 +97,15 @@ def test_masking_is_refused_where_it_cannot_hold(overrides, cause):
     assert cause in problem.message
 
 
+def test_repeatable_masked_attention_is_refused_at_sizes_that_cudnn_cannot_take_on_hopper():
+    job = ("model=small", "hw=h100", "data.mask_documents=true", "++megatron.deterministic_mode=true")
+
+    [problem] = errors(composed(*job, "graphs=te", "seq_length=4096"))
+
+    assert "repeatable attention cannot take" in problem.message
+    assert not errors(composed(*job, "graphs=te", "seq_length=512", "micro_batch_size=2"))
+
+
 @pytest.mark.gpu
 def test_transformer_engine_masks_as_plain_pytorch_does_with_and_without_graphs(tmp_path):
     def losses(name, *overrides):

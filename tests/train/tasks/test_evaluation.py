@@ -129,3 +129,13 @@ def test_scores_equal_those_that_lm_eval_gives_the_hugging_face_model(model, tmp
     }
     assert len(expected) >= 7 and {name: ours[name] for name in expected} == pytest.approx(expected, rel=1e-3)
     assert f"'A' -> {words[2]!r}" in RunFolder(tmp_path / "run").notices.read_text()
+
+
+def test_a_checkpoint_of_a_later_phase_scores_on_the_samples_of_its_run(tmp_path):
+    tiny = ("model.num_layers=1", "model.hidden_size=32")
+    phases = "phases=[{steps:1},{steps:1,seq_length:32,global_batch_size:4}]"
+
+    last = train_in_forks(tmp_path / "run", *SMALL, *tiny, phases, "validation.batches=2")[-1]
+    [scored] = train_in_forks(tmp_path / "scored", "hw=cpu", *tiny, "action=eval", "checkpoint.load=run")
+
+    assert scored["val_loss"] == pytest.approx(last["val_loss"], rel=1e-5)

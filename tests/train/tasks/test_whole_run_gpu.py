@@ -19,9 +19,11 @@ RUN = ("model=small", "gpus=1", "seq_length=512", "global_batch_size=8", "micro_
        "++megatron.deterministic_mode=true")  # fmt: skip
 
 
-@pytest.mark.parametrize(
-    "settings", ["optimizer=adamw graphs=te", "optimizer=muon graphs=none ++megatron.qk_clip=true"]
-)
+# cuDNN reports attention's largest logits only from release 9.21 on.
+CLIPPED = "graphs=none ++megatron.qk_clip=true ++megatron.attention_backend=unfused"
+
+
+@pytest.mark.parametrize("settings", ["optimizer=adamw graphs=te", f"optimizer=muon {CLIPPED}"])
 def test_it_learns_resumes_exactly_and_scores_as_it_validated(settings, tmp_path):
     job, (first, second) = (*RUN, *settings.split()), (tmp_path / "straight", tmp_path / "resumed")
 
@@ -33,4 +35,4 @@ def test_it_learns_resumes_exactly_and_scores_as_it_validated(settings, tmp_path
     assert straight[-1]["loss"] < straight[0]["loss"] - 1
     assert curve(resumed) == curve(straight)[6:]
     assert not differing_tensors(step_folder(first, 16), step_folder(second, 16))
-    assert scored["val_loss"] == pytest.approx(straight[-1]["val_loss"], rel=2e-2)
+    assert scored["val_loss"] == pytest.approx(straight[-1]["val_loss"], rel=2e-3)

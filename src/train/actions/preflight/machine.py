@@ -59,7 +59,8 @@ def _stand_ins(draft: Draft, job: Job, machine: Machine, on_the_cluster: bool) -
     name = dispatcher(m) if m.num_moe_experts else None
     grouped = bool(m.num_moe_experts and (m.moe_use_grouped_tensor or m.use_transformer_engine_op_fuser))
     lacking = set[str]()
-    if draft.on_gpu and not older and not on_the_cluster and (name in STAND_INS or grouped):
+    worth_asking = m.fused_residual_rmsnorm or (not older and (name in STAND_INS or grouped))
+    if draft.on_gpu and not on_the_cluster and worth_asking:  # Asking imports the libraries.
         lacking = {key for library in unmet_libraries(job) for key in library.keys}
     wanted = {
         # NCCL EP is reached through Transformer Engine.
@@ -68,6 +69,7 @@ def _stand_ins(draft: Draft, job: Job, machine: Machine, on_the_cluster: bool) -
         "formats": older and not job.emulated and not job.precision_traits.runs_on(here),
         "grouped_gemm": grouped and (older or bool(lacking & set(STAND_INS["grouped_gemm"].covers))),
         "attention": older and m.fp8_dot_product_attention,
+        "norm": "fused_residual_rmsnorm" in lacking,
         "mamba": older and m.mamba_kernel_backend == "cudnn",
     }
     if wanted["formats"]:  # It includes these.
