@@ -49,8 +49,10 @@ def build_chunks(config: TransformerConfig, architecture: Architecture) -> list[
     virtual_stages = config.virtual_pipeline_model_parallel_size
     stages = list(range(virtual_stages)) if virtual_stages else [None]
     chunks = [build(config, architecture, stage) for stage in stages]
-    if config.freeze_base_model_for_mtp:
-        for chunk in chunks:
+    for chunk in chunks:
+        if config.mtp_num_layers and chunk.post_process:
+            modules.add_up_the_heads_gradients(chunk.output_layer)
+        if config.freeze_base_model_for_mtp:
             _freeze_all_but_mtp(chunk)
     return chunks
 

@@ -108,10 +108,10 @@ def gathered_weights_fit(job: Job) -> Problems:
         if not getattr(m, gathered):
             message = f"GTP gathers {job.precision} weights only as quantized parameters."
             yield conflict([gathered, "gtp_weight_remat_size"], message, {gathered: True}, no_gtp(job))
-    elif uses_gtp(job) and m.fp8_param:  # On an H100, the first loss was NaN.
-        message = f"GTP cannot gather {job.precision} weights with their scales, so they must stay in BF16."
-        plain = {"precision.quantized_weights": False, "fp8_param": False, "fp8_param_gather": False}
-        yield conflict(["fp8_param", "gtp_weight_remat_size"], message, plain, no_gtp(job))
+    elif uses_gtp(job) and m.fp8 and not job.emulated:
+        # On an H100, FP8 weights lost their scales, and BF16 weights reached the backward GEMM unquantized.
+        message = f"GTP cannot gather weights for {job.precision}. It takes BF16, MXFP8 and NVFP4."
+        yield conflict(["fp8", "gtp_weight_remat_size"], message, no_gtp(job))
 
 
 def some_layers_are_quantized(job: Job) -> Problems:

@@ -71,6 +71,9 @@ def fsdp_is_sound(job: Job) -> Problems:
     if m.use_distributed_optimizer != (first := m.megatron_fsdp_version == 1):
         message = "FSDP version 1 uses the distributed optimizer, and version 2 does not."
         yield conflict([_SHARDED, _FSDP, "megatron_fsdp_version"], message, {_SHARDED: first})
+    if first and m.mtp_num_layers and "grads" in m.data_parallel_sharding_strategy:
+        why = "a model without MTP, since under FSDP each head would overwrite the other's gradient"
+        yield from needs(job, "gradient_accumulation_fusion", False, why, _FSDP)
     if not first:
         yield from _second_version_is_sound(job)
     elif m.use_precision_aware_optimizer != m.megatron_fsdp_use_decoupled_grad:

@@ -1,8 +1,6 @@
 """Derive the dtypes and the handling of quantized weights."""
 
-from train.config.origins import Tier
 from train.resolve.draft import Draft
-from train.traits.precisions import precision_of
 
 
 def derive_precision(draft: Draft) -> None:
@@ -19,9 +17,6 @@ def derive_precision(draft: Draft) -> None:
 
     sharded = m.use_distributed_optimizer or m.use_megatron_fsdp
     wanted = draft["precision.quantized_weights"] and sharded and not draft["precision.emulate"]
-    if max(m.gtp_weight_remat_size, m.expert_gtp_weight_remat_size) > 1:  # It gathers only some formats.
-        asked = draft.tier("precision.quantized_weights") == Tier.KEY
-        wanted = wanted and (asked or precision_of(m).scaling == "micro_blocks")
     for name in ("fp8", "fp4"):
         held, gathered = f"{name}_param", f"{name}_param_gather"
         on = draft[held] if draft.is_stated(held) else bool(draft[name] and wanted)

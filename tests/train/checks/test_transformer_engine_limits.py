@@ -39,7 +39,19 @@ def test_fp8_attention_on_hopper_needs_heads_of_128_channels():
 
 
 @pytest.mark.parametrize("precision", ["fp8_cs", "fp8_ds", "fp8_sc"])
-def test_gtp_gathers_hoppers_formats_in_bf16(precision):
+def test_gtp_is_refused_under_hoppers_formats(precision):
     job = ("model=llama3_8b", "hw=h100", "recipe=none", "gpus=8", "parallel.gtp=2", f"precision={precision}")
-    assert plan(*job).ok and not plan(*job).job.megatron.fp8_param
-    assert "must stay in BF16" in errors(plan(*job, "precision.quantized_weights=true"))
+    for quantized in (True, False):
+        assert "GTP cannot gather" in errors(plan(*job, f"precision.quantized_weights={quantized}"))
+
+
+def test_under_fsdp_two_heads_cannot_write_their_gradients_in_place():
+    job = (
+        "model=small",
+        "hw=h100",
+        "gpus=8",
+        "parallel=fsdp",
+        "++megatron.gradient_accumulation_fusion=true",
+    )
+    assert plan(*job).ok
+    assert "overwrite the other's gradient" in errors(plan(*job, "model.mtp_num_layers=1"))

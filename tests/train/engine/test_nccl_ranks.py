@@ -56,7 +56,7 @@ def test_a_layout_with_our_kernels_has_the_gradients_and_losses_of_one_stock_ran
 
 @pytest.mark.parametrize(
     ("model", "before", "after"),
-    [(MOE, "parallel.ep=2", "parallel.pp=2"), (f"{DENSE} precision=fp8_cs", "parallel.gtp=2", "gpus=1")],
+    [(MOE, "parallel.ep=2", "parallel.pp=2"), (f"{DENSE} precision=bf16", "parallel.gtp=2", "gpus=1")],
     ids=["ep_to_pp", "gtp_to_one"],
 )
 def test_another_layout_goes_on_from_a_checkpoint(model, before, after, tmp_path):

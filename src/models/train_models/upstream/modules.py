@@ -5,6 +5,7 @@ from types import SimpleNamespace
 from typing import Any
 
 import torch
+from megatron.core.distributed.fsdp.src.megatron_fsdp.utils import find_megatron_fsdp
 from megatron.core.models.common.embeddings import YarnRotaryEmbedding
 from megatron.core.ssm import mamba_mixer
 from megatron.core.tensor_parallel import layers
@@ -23,6 +24,12 @@ RELIES_ON = {
     "YarnRotaryEmbedding.get_cached_cos_sin": "hands out views of buffers, which a backward pass keeps",
     "transformer_engine.pytorch.module.layernorm_linear:_layernorm_linear_backward_impl": (
         "returns a placeholder gradient of the wrong shape for a sharded weight"
+    ),
+    "megatron.core.extensions.transformer_engine:_resolve_is_first_microbatch": (
+        "lets a step's first call overwrite the weight's gradient, unless the layer is marked as repeated"
+    ),
+    "megatron.core.distributed.fsdp.src.megatron_fsdp.megatron_fsdp:MegatronFSDP._register_fsdp_hooks": (
+        "reduces a gradient after each backward call, unless its weight is marked as shared"
     ),
     "megatron.core.ssm.mamba_mixer:MambaMixer.__init__": "refuses to build without mamba-ssm's norm",
 }
@@ -82,6 +89,24 @@ def give_sharded_weights_gradients_of_their_shape() -> None:
         return *before, placeholder, after
 
     layernorm_linear._layernorm_linear_backward_impl = backward_for_shard
+
+
+def add_up_the_heads_gradients(output_layer: Any) -> None:
+    """MTP calls the output layer before the main head does, and so comes last in the backward pass.
+
+    Under `fp8_output_proj`, it would then overwrite the main head's gradient of a step's first micro-batch.
+    """
+    output_layer.is_repeated_layer = True
+
+
+def reduce_the_embedding_last(wrapped: Any) -> None:
+    """Under EP overlap, MTP and the first layer reach the embedding in two backward calls.
+
+    FSDP would reduce its bucket after the first, and then wait for that bucket's other gradients again.
+    """
+    for weight, name in find_megatron_fsdp(wrapped).param_and_grad_buffer.param_to_name.items():
+        if name.endswith("word_embeddings.weight"):
+            weight._is_shared = True
 
 
 def build_mamba_without_mamba_ssm(norm: type[GroupNorm]) -> None:
