@@ -29,9 +29,10 @@ def problem(counts, height, width, device):
     return rows, inputs, grad, [Stack.of(copy.unbind()) for copy in (*copies, scales.mT)]
 
 
-def test_both_compile_for_hopper_and_keep_their_sums_in_registers(monkeypatch, tmp_path):
-    rows, inputs, grad, (data, _, scales, _) = problem([5, 3], 256, 256, "cpu")
-    totals = Stack.of(torch.zeros(2, 256, 256, dtype=torch.bfloat16).unbind())
+@pytest.mark.parametrize("height", [384, 512])
+def test_both_compile_for_hopper_and_keep_their_sums_in_registers(height, monkeypatch, tmp_path):
+    rows, inputs, grad, (data, _, scales, _) = problem([5, 3], height, 512, "cpu")
+    totals = Stack.of(torch.zeros(2, height, 512, dtype=torch.bfloat16).unbind())
     compiled = compile_for(90, monkeypatch)
     block_gemm.multiply(inputs.data, data, rows, torch.bfloat16, scales=(inputs.scales, scales))
     block_gemm.add_weight_gradients(grad[2], inputs[2], totals, rows, grad[3], inputs[3])

@@ -3,7 +3,18 @@
 import torch
 from offline import SHARED_BYTES, compile_for
 
-from train_kernels import activation, adam, blockwise, cross_entropy, delayed, fp8, layout, packing, permute
+from train_kernels import (
+    activation,
+    adam,
+    block_activation,
+    blockwise,
+    cross_entropy,
+    delayed,
+    fp8,
+    layout,
+    packing,
+    permute,
+)
 from train_kernels.launch import Stack
 
 E4M3 = torch.float8_e4m3fn
@@ -20,6 +31,7 @@ def launch_each():
     data, scales = packing.unpack(packing.scatter(tokens, rows.route_row, 128, E4M3), 256, E4M3)
     fp8.quantize(data, fp8.find_amax(tokens), E4M3, rows, permute=True, scales=scales)
     blockwise.quantize(data, E4M3, rows, permute=True, scales=scales)
+    block_activation.activate_to_blocks(hidden, True, E4M3, routing, hidden[:, :128].contiguous())
     copy = torch.zeros(1, 64, 256, dtype=E4M3)
     blockwise.quantize_weights(copy, copy, torch.zeros(1, 1, 2), Stack.of([tokens]))
 
@@ -35,7 +47,7 @@ def launch_each():
 def test_they_compile_for_sm_100(monkeypatch):
     compiled = compile_for(100, monkeypatch)
     launch_each()
-    assert len(compiled) == 16
+    assert len(compiled) == 17
     for kernel in compiled:
         assert ".target sm_100" in kernel.asm["ptx"], kernel.name
         assert kernel.metadata.shared <= SHARED_BYTES, kernel.name

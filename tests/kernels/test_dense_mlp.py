@@ -4,6 +4,7 @@ import torch.nn.functional as F
 from closeness import error, wide
 
 from train_kernels import fp8
+from train_kernels.block_activation import activate_to_blocks
 from train_kernels.delayed import DelayedScale, swiglu_to_fp8
 from train_kernels.mlp import swiglu_and_project
 
@@ -49,3 +50,23 @@ def test_swiglu_with_a_delayed_scale_records_its_largest_value(device, backward,
     data, inverse = swiglu_to_fp8(hidden, scale, grad if backward else None)
     assert error(data.float() * inverse, expected) < bound
     assert error(scale.amax, expected.abs().max()) < 1e-5
+
+
+@pytest.mark.parametrize("rows", [136, 256])
+@pytest.mark.parametrize(
+    ("backward", "dtype", "bound"), [(False, torch.float8_e4m3fn, 0.03), (True, torch.float8_e5m2, 0.06)]
+)
+def test_swiglu_to_blocks_fills_the_format_along_each_axis(device, rows, backward, dtype, bound):
+    hidden, grad = (torch.randn(rows, width).to(device, torch.bfloat16) for width in (512, 256))
+    hidden[:128, 384:] *= 64  # Neighbouring blocks must not share a scale.
+    exact = wide(hidden)
+    activated = F.silu(exact[:, :256]) * exact[:, 256:]
+    expected = torch.autograd.grad(activated, exact, grad.double())[0] if backward else activated.detach()
+
+    found, _ = activate_to_blocks(hidden, True, dtype, grad=grad if backward else None)
+
+    for data, scales, values in ((*found[:2], expected), (*found[2:], expected.T)):
+        assert data.is_contiguous() and torch.equal(scales, scales.log2().round().exp2())
+        for block, scale, own in zip(data.float().split(128, 1), scales, values.split(128, 1), strict=True):
+            assert error(block * scale[:, None], own) < bound
+            assert block.abs().amax(1).min() >= torch.finfo(dtype).max / 2

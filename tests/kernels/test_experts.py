@@ -17,6 +17,7 @@ SHAPES = {
     "wide": (40, 3, 2, 272, 144),
     "one token": (1, 3, 1, 16, 16),
     "blocks": (40, 3, 2, 384, 128),
+    "wide blocks": (40, 3, 2, 512, 256),
 }
 
 
@@ -81,10 +82,13 @@ E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
         ("odd", True, torch.float32, None, 1e-5, ""),
         ("one token", False, torch.float32, None, 1e-5, ""),
         ("wide", True, torch.bfloat16, None, 1e-2, "delayed"),
+        ("wide", True, torch.bfloat16, None, 1e-2, "gather"),
+        ("odd", False, torch.float32, None, 1e-5, "gather delayed"),
         ("odd", False, torch.bfloat16, None, 1e-2, "aligned"),
         ("odd", True, torch.bfloat16, E5M2, 0.13, "packed delayed"),
         ("wide", False, torch.bfloat16, E4M3, 0.1, ""),
         ("blocks", True, torch.bfloat16, E4M3, 0.1, "packed blocks"),
+        ("wide blocks", True, torch.bfloat16, E5M2, 0.13, "blocks"),
         ("blocks", False, torch.bfloat16, E5M2, 0.13, "aligned blocks"),
     ],
 )
@@ -122,8 +126,9 @@ def test_output_and_gradients_match_float64(
     quantized = gradient_dtype and Fp8(*(quantize(w, None, in_blocks) for w in (up, down)), gradient_dtype)
     defer = later.append if "delayed" in options else None
     out = run_experts(
-        *inputs, rows, up, down, gated=gated, quantized=quantized, defer=defer, shares_gpu=bool(defer)
-    )
+        *inputs, rows, up, down, gated=gated, quantized=quantized, defer=defer, shares_gpu=bool(defer),
+        gather="gather" in options,
+    )  # fmt: skip
     out = sent.T @ out if "aligned" in options else out
     out.backward(grad)
     if defer:

@@ -62,6 +62,7 @@ DEEPSEEK = (
 )
 SQUARED_RELU = {"gated_linear_unit": False, "activation_func": "squared_relu", "moe_latent_size": WIDTH // 2}
 FP8 = {"fp8": "hybrid", "fp8_recipe": "tensorwise"}
+BLOCKS = FP8 | {"fp8_recipe": "blockwise"}
 TP = {"tensor_model_parallel_size": 2, "sequence_parallel": True}
 EP = {"expert_model_parallel_size": 2}
 OVERLAP = {"overlap_grad_reduce": True, "overlap_param_gather": True, "bucket_size": 3000}
@@ -130,7 +131,8 @@ CASES = {
     "fp8 head": Case(DENSE | FP8 | {"fp8_param": True}, tied=True, kernels=KERNELS | {"fp8_head"}),
     "fp8 delayed": Case(DENSE | FP8 | {"fp8_recipe": "delayed", "fp8_param": True}),
     "fp8 delayed experts": Case(MOE | FP8 | {"fp8_recipe": "delayed", "fp8_param": True}),
-    "fp8 blocks": Case(MOE | FP8 | {"fp8_recipe": "blockwise"}, kernels=KERNELS - {"mlp"}),
+    "fp8 blocks": Case(MOE | BLOCKS),
+    "fp8 dense blocks": Case(DENSE | BLOCKS | {"fp8_param": True}, graph=True),
     "precision-aware": Case(MOE, ddp=BF16_GRADIENTS, optimizer=PRECISION_AWARE),
     "fp8 precision-aware": Case(
         MOE | FP8 | {"fp8_param": True}, ddp=BF16_GRADIENTS, optimizer=PRECISION_AWARE
@@ -145,7 +147,13 @@ CASES = {
         MOE | EP | EP_OVERLAP | {"mtp_num_layers": 1} | ALL_TAKE_ALL, ddp=DELAYED, kernels=LEAN - {"mlp"}
     ),
     "fp8 ep overlap": Case(MOE | EP | EP_OVERLAP | FP8 | {"fp8_param": True}, ddp=DELAYED, kernels=LEAN),
-    "fp8 blocks once": Case(MOE | EP | FP8 | {"fp8_recipe": "blockwise"}, kernels=LEAN),
+    "fp8 blocks once": Case(MOE | EP | BLOCKS, kernels=LEAN),
+    "fp8 blocks tp": Case(DENSE | TP | BLOCKS),
+    "fp8 blocks overlap": Case(
+        MOE | EP | EP_OVERLAP | BLOCKS | {"moe_shared_expert_intermediate_size": WIDTH},
+        ddp=DELAYED,
+        kernels=LEAN,
+    ),
     "fp8 hybridep": Case(MOE | EP | FP8 | flex("hybridep") | EP_OVERLAP, ddp=DELAYED),
     "ncclep": Case(MOE | EP | flex("ncclep")),
     "fp8 to one rank": Case(MOE | EP | FP8 | BIASED, kernels=LEAN, starved=True),

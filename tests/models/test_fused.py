@@ -43,6 +43,7 @@ ON_GPU = (
     "fp8 graph",
     "fp8 delayed experts",
     "fp8 blocks",
+    "fp8 dense blocks",
     "precision-aware",
     "fp8 precision-aware",
 )
@@ -57,6 +58,8 @@ ON_TWO_GPU_RANKS = (
     "fp8 to one rank",
     "fp8 hybridep",
     "fp8 blocks once",
+    "fp8 blocks tp",
+    "fp8 blocks overlap",
 )
 
 

@@ -6,7 +6,7 @@ defaults:
 
 vars:
   data: data # the folder of sources.py
-  tokens: 4.8e+7
+  tokens: 2.4e+7
   length: 1024
 
 model:
@@ -18,10 +18,10 @@ model:
   num_query_groups: 4
   init_method_std: 0.02
 
-global_batch_size: 32
-micro_batch_size: 16
+global_batch_size: 64
+micro_batch_size: 32
 batch_ramp:
-  start: 16
+  start: 32
   tokens: ${calc:${vars.tokens} / 16}
 optim:
   lr: 1.0e-3
@@ -31,13 +31,13 @@ data:
   paths: [0.6, "${vars.data}/dictionary", 0.3, "${vars.data}/linux", 0.1, "${vars.data}/python"]
   mask_documents: true
 validation:
-  every: 250
+  every: 100
   sets:
     dictionary: ${vars.data}/dictionary_held_out
     linux: ${vars.data}/linux_held_out
     python: ${vars.data}/python_held_out
 checkpoint:
-  every: 250
+  every: 100
 
 phases:
   - tokens: ${calc:${vars.tokens} * 5 / 8}
@@ -46,8 +46,8 @@ phases:
   - tokens: ${calc:${vars.tokens} / 8}
     data.paths: *manuals
     seq_length: ${calc:${vars.length} * 4}
-    global_batch_size: 8
-    micro_batch_size: 4
+    global_batch_size: 16
+    micro_batch_size: 8
     model.rope_type: yarn
     optim.schedule: cooldown
     optim.min_lr: 0

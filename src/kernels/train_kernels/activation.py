@@ -24,6 +24,10 @@ class Routing(NamedTuple):
     layout: ExpertLayout
     probs: Tensor  # [tokens, layout.slots]
 
+    def new_gradient_parts(self, count: int) -> Tensor:
+        """For programs that each see some columns. Atomic additions would come in another order each run."""
+        return self.probs.new_zeros(count, *self.probs.shape, dtype=torch.float32)
+
 
 class Activated(NamedTuple):
     """An activation's values, with their largest magnitude."""
@@ -76,8 +80,21 @@ def swiglu_gradients(upstream, gate, linear):
 
 
 @triton.jit
-def _routes(row_route, rows):
-    return rows if row_route is None else tl.load(row_route + rows)
+def activation_of(gate, linear):
+    """Squared ReLU where `linear` is None."""
+    return tl.where(gate < 0, 0.0, gate * gate) if linear is None else gate * tl.sigmoid(gate) * linear
+
+
+@triton.jit
+def squared_relu_gradient(upstream, gate):
+    return tl.where(gate < 0, 0.0, upstream * 2 * gate)
+
+
+@triton.jit
+def load_probs(probs, row_route, rows):
+    """Where the probabilities of these rows are, and their values as a column. Padding has zero."""
+    route = rows if row_route is None else tl.load(row_route + rows)
+    return route, tl.load(probs + route, route >= 0, 0.0).to(tl.float32)[:, None]
 
 
 @triton.jit
@@ -101,19 +118,15 @@ def _activate(
         row = (first_row + tl.arange(0, ROWS)[:, None]).to(tl.int64)
         prob = 1.0
         if probs is not None:
-            route = _routes(row_route, first_row + tl.arange(0, ROWS))
-            prob = tl.load(probs + route, route >= 0, 0.0).to(tl.float32)[:, None]
+            _, prob = load_probs(probs, row_route, first_row + tl.arange(0, ROWS))
         largest = tl.zeros([ROWS, COLUMNS], tl.float32)
         for first_column in range(0, WIDTH, COLUMNS):
             column = first_column + tl.arange(0, COLUMNS)[None, :]
             inside = (row < rows) & (column < WIDTH)
             source = hidden + row * (WIDTH * (1 + GATED)) + column
             gate = tl.load(source, inside, 0.0).to(tl.float32)
-            if GATED:
-                values = gate * tl.sigmoid(gate) * tl.load(source + WIDTH, inside, 0.0).to(tl.float32)
-            else:
-                values = tl.where(gate < 0, 0.0, gate * gate)
-            values *= prob
+            linear = tl.load(source + WIDTH, inside, 0.0).to(tl.float32) if GATED else None
+            values = activation_of(gate, linear) * prob
             tl.store(out + row * WIDTH + column, values, inside)
             largest = tl.maximum(largest, tl.abs(values))
         raise_amax(amax, largest)
@@ -143,8 +156,7 @@ def _activate_backward(
         row = (first_row + tl.arange(0, ROWS)[:, None]).to(tl.int64)
         prob = 1.0
         if probs is not None:
-            route = _routes(row_route, first_row + tl.arange(0, ROWS))
-            prob = tl.load(probs + route, route >= 0, 0.0).to(tl.float32)[:, None]
+            route, prob = load_probs(probs, row_route, first_row + tl.arange(0, ROWS))
         largest = tl.zeros([ROWS, COLUMNS], tl.float32)
         grad_prob = tl.zeros([ROWS, COLUMNS], tl.float32)
         for first_column in range(0, WIDTH, COLUMNS):
@@ -155,13 +167,12 @@ def _activate_backward(
             gate = tl.load(hidden + offset, inside, 0.0).to(tl.float32)
             if GATED:
                 linear = tl.load(hidden + offset + WIDTH, inside, 0.0).to(tl.float32)
-                values = gate * tl.sigmoid(gate) * linear
+                values = activation_of(gate, linear)
                 grad_gate, grad_linear = swiglu_gradients(upstream * prob, gate, linear)
                 tl.store(grad_hidden + offset + WIDTH, grad_linear, inside)
                 largest = tl.maximum(largest, tl.abs(grad_linear))
             else:
-                values = tl.where(gate < 0, 0.0, gate * gate)
-                grad_gate = tl.where(gate < 0, 0.0, upstream * prob * 2 * gate)
+                values, grad_gate = activation_of(gate, None), squared_relu_gradient(upstream * prob, gate)
             tl.store(grad_hidden + offset, grad_gate, inside)
             largest = tl.maximum(largest, tl.abs(grad_gate))
             grad_prob += upstream * values
@@ -181,7 +192,7 @@ def _block(width: int) -> tuple[int, int]:
     return _BLOCK // columns, columns
 
 
-def _route_arguments(routing: Routing | None) -> tuple[Tensor | None, ...]:
+def route_arguments(routing: Routing | None) -> tuple[Tensor | None, ...]:
     if routing is None:
         return None, None, None
     return routing.probs, routing.layout.row_route, routing.layout.used_rows
@@ -193,7 +204,7 @@ def activate(hidden: Tensor, gated: bool, routing: Routing | None = None) -> Act
     out = Activated(hidden.new_empty(rows, width), hidden.new_zeros(1, dtype=torch.float32))
     block = _block(width)
     _activate[(triton.cdiv(rows, block[0]),)](
-        hidden, *out, *_route_arguments(routing), rows, width, gated, *block
+        hidden, *out, *route_arguments(routing), rows, width, gated, *block
     )
     return out
 
@@ -208,6 +219,6 @@ def activate_backward(
     out = Gradients(torch.empty_like(hidden), hidden.new_zeros(1, dtype=torch.float32), grad_probs)
     block = _block(width)
     _activate_backward[(triton.cdiv(rows, block[0]),)](
-        grad, hidden, *out, *_route_arguments(routing), rows, width, gated, restore, *block
+        grad, hidden, *out, *route_arguments(routing), rows, width, gated, restore, *block
     )
     return out

@@ -11,7 +11,7 @@ from train_kernels.blockwise import BLOCK, spread_reference
 from train_kernels.launch import Stack, kernel_for
 from train_kernels.layout import ExpertLayout
 
-_TILES_EACH = 4  # They are half as large as those of the other GEMMs.
+_BLOCKS_EACH = 4  # For a program that does not stay to the end: as much as in the other GEMMs.
 
 
 def multiply_reference(
@@ -30,13 +30,14 @@ def multiply(
     *, scales: tuple[Tensor, Stack], shares_gpu: bool = False,
 ) -> Tensor:  # fmt: skip
     """`rows @ weight.T`. The weights are the parts of one array, in order, and so are their scales."""
-    from train_kernels.block_loop import Buffers, GemmProblem, launch
+    from train_kernels.block_loop import Buffers, GemmProblem, blocks_across, launch
 
     (width, depth), row_scales = weights.base.shape, scales[0].view(-1)
     all_weights = weights.base.as_strided((len(weights.tensors) * width, depth), (depth, 1))
     out = rows.new_empty(len(rows), width, dtype=dtype)
+    blocks = blocks_across(width, False)
     programs = grouped_gemm.programs_for(
-        out.numel() // BLOCK**2, _TILES_EACH if shares_gpu else None, rows.device
+        out.numel() // (blocks * BLOCK**2), _BLOCKS_EACH // blocks if shares_gpu else None, rows.device
     )
     launch(
         programs, Buffers(rows, all_weights, row_scales, row_scales),
@@ -71,7 +72,7 @@ def add_weight_gradients(
 
     tiles = len(totals.tensors) * totals.base.numel() // BLOCK**2
     launch(
-        grouped_gemm.programs_for(tiles, _TILES_EACH, grad.device),
+        grouped_gemm.programs_for(tiles, _BLOCKS_EACH, grad.device),
         Buffers(grad.flatten(0, 1), inputs.flatten(0, 1), grad_scales.view(-1), input_scales.view(-1)),
         GemmProblem(totals.base, tiles, layout.starts, totals.index, totals.stride),
         *totals.base.shape, True, 0, 0,

@@ -4,6 +4,8 @@
 After each 128 terms, a product must leave the tensor cores to be scaled and added. One warp loads, and
 two groups of four take half a tile's rows each. They do not wait for one another, so one scales while the
 other multiplies. That division of work is DeepGEMM's.
+
+A tile is two blocks wide where the width allows it: with one, the loads are more than the L2 cache delivers.
 """
 
 from typing import Any, NamedTuple
@@ -19,9 +21,10 @@ from train_kernels.attention.blocks import allocate, at, flipped
 from train_kernels.blockwise import BLOCK
 
 _BLOCK, _HALF = gl.constexpr(BLOCK), gl.constexpr(BLOCK // 2)
-_STAGES = gl.constexpr(6)  # As many as fit in shared memory.
 _BAND = gl.constexpr(8)  # Tiles are walked in bands of rows, which share their operands in the L2 cache.
 _PRODUCT = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, BLOCK, 32]))
+_ROWS, _COLUMNS = (gl.constexpr(gl.SliceLayout(axis, _PRODUCT.value)) for axis in (1, 0))
+_WHOLE_LINES = gl.constexpr(gl.BlockedLayout([1, 8], [2, 16], [4, 1], [1, 0]))  # 16 bytes for each thread
 # The loading warp brings three idle ones. At 168 registers for all twelve, the eight can take 232 each.
 _REGISTERS = 168
 
@@ -45,9 +48,22 @@ class GemmProblem(NamedTuple):
     stride: Any  # from one row of the left scales to the next; for gradients, of those places
 
 
+@gluon.constexpr_function
+def blocks_across(width, gradient):
+    """Of one tile. A gradient's registers also hold the columns' scales, which leaves no room for two."""
+    return 1 if gradient or width % (2 * BLOCK) else 2
+
+
+@gluon.constexpr_function
+def _stages(blocks):
+    """As many as fit in shared memory."""
+    return 12 // (1 + blocks)
+
+
 @gluon.jit
 def _tile_count(problem, WIDTH: gl.constexpr, GRADIENT: gl.constexpr):
-    return problem.tiles if GRADIENT else gl.load(problem.tiles) // _BLOCK * (WIDTH // _BLOCK)
+    ACROSS: gl.constexpr = WIDTH // (_BLOCK * blocks_across(WIDTH, GRADIENT))
+    return problem.tiles if GRADIENT else gl.load(problem.tiles) // _BLOCK * ACROSS
 
 
 @gluon.jit
@@ -60,7 +76,8 @@ def _place(tile, down, ACROSS: gl.constexpr):
 @gluon.jit
 def _locate(problem, tile, tiles, SIZE: gl.constexpr, WIDTH: gl.constexpr, GRADIENT: gl.constexpr):
     """A tile's expert, row and column, and its steps. SIZE is a product's depth or a gradient's height."""
-    ACROSS: gl.constexpr = WIDTH // _BLOCK
+    COLUMNS: gl.constexpr = _BLOCK * blocks_across(WIDTH, GRADIENT)
+    ACROSS: gl.constexpr = WIDTH // COLUMNS
     if GRADIENT:
         expert = tile // (SIZE // _BLOCK * ACROSS)
         i, j = _place(tile % (SIZE // _BLOCK * ACROSS), SIZE // _BLOCK, ACROSS)
@@ -71,19 +88,21 @@ def _locate(problem, tile, tiles, SIZE: gl.constexpr, WIDTH: gl.constexpr, GRADI
     else:
         i, j = _place(tile, tiles // ACROSS, ACROSS)
         expert, first, last = gl.load(problem.experts + i), gl.to_tensor(0), gl.to_tensor(SIZE // _BLOCK)
-    return expert, i * _BLOCK, j * _BLOCK, first, last
+    return expert, i * _BLOCK, j * COLUMNS, first, last
 
 
 @gluon.jit
 def _load(source, held, barriers, problem, SIZE: gl.constexpr, WIDTH: gl.constexpr, GRADIENT: gl.constexpr):
+    BLOCKS: gl.constexpr = blocks_across(WIDTH, GRADIENT)
+    STAGES: gl.constexpr = _stages(BLOCKS)
     tiles, done = _tile_count(problem, WIDTH, GRADIENT), 0
     for tile in range(gl.program_id(0), tiles, gl.num_programs(0)):
         expert, row, column, first, last = _locate(problem, tile, tiles, SIZE, WIDTH, GRADIENT)
         for step in range(first, last):
-            stage = done % _STAGES
-            mbarrier.wait(barriers.index(_STAGES + stage), (done // _STAGES + 1) & 1)
+            stage = done % STAGES
+            mbarrier.wait(barriers.index(STAGES + stage), (done // STAGES + 1) & 1)
             loaded = barriers.index(stage)
-            mbarrier.expect(loaded, _BLOCK * (2 * _BLOCK + (8 if GRADIENT else 4)))
+            mbarrier.expect(loaded, _BLOCK * ((1 + BLOCKS) * _BLOCK + (8 if GRADIENT else 4)))
             if GRADIENT:
                 left, right, depth = step * SIZE + row, step * WIDTH + column, gl.to_tensor(0)
                 scales = left
@@ -101,8 +120,32 @@ def _load(source, held, barriers, problem, SIZE: gl.constexpr, WIDTH: gl.constex
                 tma.async_copy_global_to_shared(
                     source.left, corner, loaded, held.left.index(2 * stage + half)
                 )
-            tma.async_copy_global_to_shared(source.right, [right, depth], loaded, held.right.index(stage))
+            for block in gl.static_range(BLOCKS):
+                corner = [right + block * _BLOCK, depth]
+                tma.async_copy_global_to_shared(
+                    source.right, corner, loaded, held.right.index(BLOCKS * stage + block)
+                )
             done += 1
+
+
+@gluon.jit
+def _product(left, right):
+    zeros = gl.zeros([_HALF, _BLOCK], gl.float32, _PRODUCT)
+    started = hopper.warpgroup_mma(left, flipped(right), zeros, use_acc=False, is_async=True)
+    return hopper.warpgroup_mma_wait(0, [started])
+
+
+@gluon.jit
+def _store(total, out, WIDTH: gl.constexpr, ADD: gl.constexpr):
+    LAYOUT: gl.constexpr = _PRODUCT if ADD else _WHOLE_LINES
+    rows, columns = (
+        gl.arange(0, _HALF, gl.SliceLayout(1, LAYOUT)),
+        gl.arange(0, _BLOCK, gl.SliceLayout(0, LAYOUT)),
+    )
+    places = out + rows[:, None] * WIDTH + columns[None, :]
+    if ADD:
+        total += gl.load(places).to(gl.float32)
+    gl.store(places, gl.convert_layout(total.to(out.dtype.element_ty), LAYOUT))
 
 
 @gluon.jit
@@ -110,47 +153,55 @@ def _multiply(
     held, barriers, problem, HALF: gl.constexpr, SIZE: gl.constexpr, WIDTH: gl.constexpr,
     GRADIENT: gl.constexpr, NEXT_COLUMNS: gl.constexpr, NEXT_STEP: gl.constexpr,
 ):  # fmt: skip
-    ROWS: gl.constexpr = gl.SliceLayout(1, _PRODUCT)
-    COLUMNS: gl.constexpr = gl.SliceLayout(0, _PRODUCT)
+    """`total` is a tile's last block, and `before` the one to its left in a tile of two."""
+    BLOCKS: gl.constexpr = blocks_across(WIDTH, GRADIENT)
+    STAGES: gl.constexpr = _stages(BLOCKS)
     tiles, done = _tile_count(problem, WIDTH, GRADIENT), 0
-    zeros = gl.zeros([_HALF, _BLOCK], gl.float32, _PRODUCT)
     for tile in range(gl.program_id(0), tiles, gl.num_programs(0)):
         expert, row, column, first, last = _locate(problem, tile, tiles, SIZE, WIDTH, GRADIENT)
-        total = zeros
+        total = gl.zeros([_HALF, _BLOCK], gl.float32, _PRODUCT)
+        before = total
         if not GRADIENT:
-            own = expert * (SIZE // _BLOCK * (WIDTH // _BLOCK)) + column // _BLOCK * NEXT_COLUMNS
-            upcoming = gl.load(problem.extra + own)
+            own = (
+                problem.extra
+                + expert * (SIZE // _BLOCK * (WIDTH // _BLOCK))
+                + column // _BLOCK * NEXT_COLUMNS
+            )
+            upcoming = gl.load(own), gl.load(own + (BLOCKS - 1) * NEXT_COLUMNS)
         for step in range(first, last):
-            stage = done % _STAGES
-            if not GRADIENT:  # A step ahead, so that no product waits for it.
-                of_weight = upcoming
-                upcoming = gl.load(problem.extra + own + gl.minimum(step + 1, last - 1) * NEXT_STEP)
-            mbarrier.wait(barriers.index(stage), done // _STAGES & 1)
+            stage = done % STAGES
+            if not GRADIENT:  # A step ahead, so that no product waits for them.
+                of_weights, ahead = upcoming, own + gl.minimum(step + 1, last - 1) * NEXT_STEP
+                upcoming = gl.load(ahead), gl.load(ahead + (BLOCKS - 1) * NEXT_COLUMNS)
+            mbarrier.wait(barriers.index(stage), done // STAGES & 1)
             # A read from shared memory would queue behind the product, so these come first.
-            of_rows = at(held.left_scales, stage).slice(HALF * _HALF, _HALF).load(ROWS)
+            of_rows = at(held.left_scales, stage).slice(HALF * _HALF, _HALF).load(_ROWS)
             if GRADIENT:
-                of_columns = at(held.right_scales, stage).load(COLUMNS)
-            left, right = at(held.left, 2 * stage + HALF), flipped(at(held.right, stage))
-            started = hopper.warpgroup_mma(left, right, zeros, use_acc=False, is_async=True)
-            product = hopper.warpgroup_mma_wait(0, [started])
+                of_columns = at(held.right_scales, stage).load(_COLUMNS)
+            if BLOCKS == 2:
+                product = _product(at(held.left, 2 * stage + HALF), at(held.right, 2 * stage))
+                before += product * (of_rows * of_weights[0])[:, None]
+                # Neither waits. They keep the compiler and the assembler from holding both products at once.
+                before = hopper.warpgroup_mma_wait(0, [before])
+                mbarrier.wait(barriers.index(stage), done // STAGES & 1)
+            product = _product(at(held.left, 2 * stage + HALF), at(held.right, BLOCKS * stage + BLOCKS - 1))
             # Without this fence, the copy engine overwrites scales that are still being read.
             hopper.fence_async_shared()
             gl.thread_barrier()
-            mbarrier.arrive(barriers.index(_STAGES + stage))
+            mbarrier.arrive(barriers.index(STAGES + stage))
             if GRADIENT:
                 total += product * of_columns[None, :] * of_rows[:, None]
             else:
-                total += product * (of_rows * of_weight)[:, None]
+                total += product * (of_rows * of_weights[1])[:, None]
             done += 1
 
         corner = (row + HALF * _HALF).to(gl.int64) * WIDTH + column
         if GRADIENT:
             corner += gl.load(problem.extra + expert) * problem.stride
-        within = gl.arange(0, _HALF, ROWS)[:, None] * WIDTH + gl.arange(0, _BLOCK, COLUMNS)[None, :]
-        places = problem.out + gl.multiple_of(corner, 8) + within
-        if GRADIENT:
-            total += gl.load(places).to(gl.float32)
-        gl.store(places, total.to(problem.out.dtype.element_ty))
+        out = problem.out + gl.multiple_of(corner, 8)
+        if BLOCKS == 2:
+            _store(before, out, WIDTH, False)
+        _store(total, out + (BLOCKS - 1) * _BLOCK, WIDTH, GRADIENT)
 
 
 @gluon.jit(do_not_specialize=["stride"])
@@ -159,19 +210,21 @@ def block_scaled_loop(
     SIZE: gl.constexpr, WIDTH: gl.constexpr, GRADIENT: gl.constexpr,
     NEXT_COLUMNS: gl.constexpr, NEXT_STEP: gl.constexpr,  # the strides of a weight's scales
 ):  # fmt: skip
+    BLOCKS: gl.constexpr = blocks_across(WIDTH, GRADIENT)
+    STAGES: gl.constexpr = _stages(BLOCKS)
     source, problem = (
         Buffers(left, right, left_scales, right_scales),
         GemmProblem(out, tiles, experts, extra, stride),
     )
     held = Buffers(
-        allocate(left, 2 * _STAGES), allocate(right, _STAGES),
-        allocate(left_scales, _STAGES), allocate(right_scales, _STAGES),
+        allocate(left, 2 * STAGES), allocate(right, BLOCKS * STAGES),
+        allocate(left_scales, STAGES), allocate(right_scales, STAGES),
     )  # fmt: skip
     # For each stage one that says it is loaded, then one that says both halves are done with it.
-    barriers = gl.allocate_shared_memory(gl.int64, [2 * _STAGES, 1], mbarrier.MBarrierLayout())
-    for stage in gl.static_range(_STAGES):
+    barriers = gl.allocate_shared_memory(gl.int64, [2 * STAGES, 1], mbarrier.MBarrierLayout())
+    for stage in gl.static_range(STAGES):
         mbarrier.init(barriers.index(stage), count=1)
-        mbarrier.init(barriers.index(_STAGES + stage), count=2)
+        mbarrier.init(barriers.index(STAGES + stage), count=2)
     hopper.fence_async_shared()
     upper: gl.constexpr = 0
     lower: gl.constexpr = 1

@@ -22,11 +22,11 @@ _WARPS = 8
 
 
 class Operands(NamedTuple):
-    """An expert's rows, once for the sums over columns and once for those over rows."""
+    """A matrix, once for the sums over columns and once for those over rows."""
 
     data: Tensor  # [rows, columns]
     scales: Tensor  # [columns / BLOCK, rows], or one for all
-    transposed: Tensor  # [rows / TILE, columns, TILE]
+    transposed: Tensor  # [rows / TILE, columns, TILE], or a dense layer's [columns, rows]
     transposed_scales: Tensor  # [rows / TILE, columns], or one for all
 
 
@@ -58,11 +58,40 @@ def quantize_reference(
     permute: bool = False,
     scales: Tensor | None = None,
 ) -> Operands:
-    rows = rows_reference(values, layout, permute, scales)
-    tiles = rows.unflatten(0, (-1, TILE)).mT.contiguous()
+    return operands_reference(rows_reference(values, layout, permute, scales), dtype, by_tile=True)
+
+
+def operands_reference(rows: Tensor, dtype: torch.dtype, *, by_tile: bool) -> Operands:
+    tiles = _in_blocks(rows.T).transpose(0, 1).contiguous()
     along, across = block_scales_reference(rows, dtype), block_scales_reference(tiles, dtype)
-    data = rows / along.repeat_interleave(BLOCK, 1)[:, : rows.shape[1]]
-    return Operands(data.to(dtype), along.T.contiguous(), (tiles / across).to(dtype), across.squeeze(2))
+    data, transposed = rows / along.repeat_interleave(BLOCK, 1)[:, : rows.shape[1]], tiles / across
+    if not by_tile:
+        transposed = transposed.transpose(0, 1).flatten(1)[:, : len(rows)].contiguous()
+    return Operands(data.to(dtype), along.T.contiguous(), transposed.to(dtype), across.squeeze(2))
+
+
+@triton.jit
+def store_operands(
+    block, data, scales, transposed, transposed_scales, tile, across, rows, inside,
+    WIDTH: tl.constexpr, LARGEST: tl.constexpr, BY_TILE: tl.constexpr,
+):  # fmt: skip
+    """Round one block of FP32 both ways. Without `BY_TILE`, the transpose is [columns, rows]."""
+    BLOCK: tl.constexpr = block.shape[0]
+    within = tl.arange(0, BLOCK)
+    row, column = tile * BLOCK + within, across * BLOCK + within
+    scale = power_of_two_scale(tl.max(tl.abs(block), 1), LARGEST)
+    tl.store(scales + across * rows + row, scale, None if BY_TILE else row < rows)
+    rounded = (block * (1 / scale)[:, None]).to(data.dtype.element_ty)
+    tl.store(data + row[:, None] * WIDTH + column[None, :], rounded, inside)
+
+    scale = power_of_two_scale(tl.max(tl.abs(block), 0), LARGEST)
+    tl.store(transposed_scales + tile * WIDTH + column, scale, column < WIDTH)
+    rounded = (block * (1 / scale)[None, :]).to(data.dtype.element_ty)
+    if BY_TILE:
+        transposed += (tile * WIDTH + column[None, :]) * BLOCK + within[:, None]
+    else:
+        transposed += column.to(tl.int64)[None, :] * rows + row[:, None]
+    tl.store(transposed, rounded, inside)
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -74,19 +103,21 @@ def _quantize(
     if tile * BLOCK >= tl.load(used_rows):
         return
     within = tl.arange(0, BLOCK)
-    row, column = tile * BLOCK + within, across * BLOCK + within
-    inside = tl.broadcast_to(column[None, :] < WIDTH, BLOCK, BLOCK)
-    block = load_tile(values, value_scales, row_route, row, across, inside, PITCH, SLOTS)
+    inside = tl.broadcast_to(across * BLOCK + within[None, :] < WIDTH, BLOCK, BLOCK)
+    block = load_tile(values, value_scales, row_route, tile * BLOCK + within, across, inside, PITCH, SLOTS)
+    store_operands(
+        block, data, scales, transposed, transposed_scales, tile, across, rows, inside, WIDTH, LARGEST, True
+    )
 
-    scale = power_of_two_scale(tl.max(tl.abs(block), 1), LARGEST)
-    tl.store(scales + across * rows + row, scale)
-    rounded = (block * (1 / scale)[:, None]).to(data.dtype.element_ty)
-    tl.store(data + row[:, None] * WIDTH + column[None, :], rounded, inside)
 
-    scale = power_of_two_scale(tl.max(tl.abs(block), 0), LARGEST)
-    tl.store(transposed_scales + tile * WIDTH + column, scale, column < WIDTH)
-    rounded = (block * (1 / scale)[None, :]).to(data.dtype.element_ty)
-    tl.store(transposed + (tile * WIDTH + column[None, :]) * BLOCK + within[:, None], rounded, inside)
+def new_operands(like: Tensor, rows: int, width: int, dtype: torch.dtype, *, by_tile: bool) -> Operands:
+    tiles = triton.cdiv(rows, TILE)
+    return Operands(
+        like.new_empty(rows, width, dtype=dtype),
+        like.new_empty(triton.cdiv(width, BLOCK), rows, dtype=torch.float32),
+        like.new_empty((tiles, width, TILE) if by_tile else (width, rows), dtype=dtype),
+        like.new_empty(tiles, width, dtype=torch.float32),
+    )
 
 
 @kernel_for(quantize_reference)
@@ -101,12 +132,7 @@ def quantize(
     """Quantize the rows of `layout`. With `permute` they are tokens, which are packed if given `scales`."""
     rows, width = layout.rows, values.shape[1]
     tiles, across = rows // TILE, triton.cdiv(width, BLOCK)
-    out = Operands(
-        values.new_empty(rows, width, dtype=dtype),
-        values.new_empty(across, rows, dtype=torch.float32),
-        values.new_empty(tiles, width, TILE, dtype=dtype),
-        values.new_empty(tiles, width, dtype=torch.float32),
-    )
+    out = new_operands(values, rows, width, dtype, by_tile=True)
     strip = math.gcd(across, 4) if permute else across  # keeps a token in the cache for its other experts
     _quantize[strip, tiles, across // strip](
         values, scales, layout.row_route if permute else None, layout.used_rows, *out, rows,

@@ -55,10 +55,17 @@ class Stack:
         base = tensors[first] if dtype is None else tensors[first].view(dtype)
         return Stack(tensors, base, step // base.element_size() or base.numel(), length, index)
 
-    def descriptor(self, block_rows: int, block_columns: int) -> TensorDescriptor:
+    def descriptor(self, block_rows: int, block_columns: int, *, halved: bool = False) -> TensorDescriptor:
+        """With `halved`, a block takes half of its rows from each half of a matrix."""
         if self.length >= 2**31:
             raise RuntimeError("The experts' tensors lie too far apart in memory; use kernels=stock.")
         rows, columns = self.base.shape
+        if halved:
+            shape, strides = (
+                [self.length, 2, rows // 2, columns],
+                [self.stride, rows // 2 * columns, columns, 1],
+            )
+            return TensorDescriptor(self.base, shape, strides, [1, 2, block_rows // 2, block_columns])
         shape, strides = [self.length, rows, columns], [self.stride, columns, 1]
         return TensorDescriptor(self.base, shape, strides, [1, block_rows, block_columns])
 

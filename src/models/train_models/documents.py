@@ -18,6 +18,7 @@ from megatron.core.transformer.attention import Attention
 from torch import Tensor
 
 from train_models.portable import CausalAttention
+from train_models.upstream.attention import attend_within_documents
 from train_models.upstream.documents import attend_to_whole_sequences, give_attention_graphs
 from train_models.upstream.fused import replace_method
 
@@ -28,24 +29,27 @@ def boundaries(starts: Tensor, count: int | None = None) -> Tensor:
     return F.pad(first, (0, (count or len(first)) + 1 - len(first)), value=starts.numel()).int()
 
 
-def mask_documents(model: Any, most_documents: int | None) -> None:
+def mask_documents(model: Any, most_documents: int | None, *, by_our_kernel: bool = False) -> None:
     """From now on the model takes `boundaries` as its `attention_mask`. Graphs need their number fixed."""
     for attention in (module for module in model.modules() if isinstance(module, Attention)):
         core, group = attention.core_attention, attention.pg_collection.cp
-        attend = _one_by_one if isinstance(core, CausalAttention) else _packed
-        if isinstance(core, CausalAttention):
-            core.context_group = None
-        elif group.size() > 1:
-            attend_to_whole_sequences(
-                core, _key_heads(core.num_gqa_groups_per_partition, group) // group.size()
-            )
-        replace_method(core, "forward", partial(_within_documents, partial(attend, core.forward), group))
+        forward = partial(attend_within_documents, core) if by_our_kernel else _masked(core, group)
+        replace_method(core, "forward", forward)
 
     def whole_rows(length: int, rows: int) -> Tensor:
         return boundaries(torch.zeros(rows, length, device=torch.cuda.current_device()), most_documents)
 
     if most_documents:
         give_attention_graphs(model, "attention_mask", whole_rows)
+
+
+def _masked(core: Any, group: Any) -> Callable[..., Tensor]:
+    if isinstance(core, CausalAttention):
+        core.context_group = None
+        return partial(_within_documents, partial(_one_by_one, core.forward), group)
+    if group.size() > 1:
+        attend_to_whole_sequences(core, _key_heads(core.num_gqa_groups_per_partition, group) // group.size())
+    return partial(_within_documents, partial(_packed, core.forward), group)
 
 
 def _within_documents(

@@ -29,6 +29,7 @@ from train.engine.loss_terms import attach_terms
 from train.engine.parameter_groups import apply_groups, assign_groups, group_overrides
 from train.engine.user_optimizer import install_optimizer
 from train.job import Job
+from train.traits.kernels import Kernel
 from train_models.builder import build_chunks
 from train_models.documents import mask_documents
 from train_models.fused import fuse_model, fuse_optimizer
@@ -36,6 +37,7 @@ from train_models.initialize import initial_values, initialize
 from train_models.upstream.checkpoint import optimizer_shards, publish_weights
 from train_models.upstream.documents import give_attention_graphs
 from train_models.upstream.initial_weights import without_host_copies
+from train_models.upstream.modules import reduce_the_embedding_last
 from train_models.upstream.muon import enable_emerging_optimizers
 from train_models.z_loss import add_z_loss
 
@@ -64,7 +66,8 @@ def build_model(job: Job) -> list[MegatronModule]:
             add_z_loss(chunk, job.config.optim.z_loss, ranks.device(job))
         fuse_model(chunk, job.config.kernels.use or ())
         if job.config.data.mask_documents:
-            mask_documents(chunk, job.config.data.max_documents)
+            by_our_kernel = Kernel.ATTENTION in (job.config.kernels.use or ())
+            mask_documents(chunk, job.config.data.max_documents, by_our_kernel=by_our_kernel)
         if job.plain_yarn:
             give_attention_graphs(chunk, "rotary_pos_emb", partial(_yarn_angles, chunk))
     assign_groups(job, chunks)
@@ -148,9 +151,14 @@ def _with_fsdp(job: Job, chunks: list[MegatronModule], ddp: Any, groups: Any) ->
         context = fsdp_v2.fully_shard_context(fsdp_v2.FsdpContext(runtime_policy=policy))
     with context:
         device = ranks.device(job)
-        return [
+        wrapped = [
             FullyShardedDataParallel(c.config, ddp, c, device=device, pg_collection=groups) for c in chunks
         ]
+    m = job.megatron
+    if ddp.megatron_fsdp_version == 1 and m.overlap_moe_expert_parallel_comm and m.mtp_num_layers:
+        for chunk in wrapped:
+            reduce_the_embedding_last(chunk)
+    return wrapped
 
 
 def distribute(job: Job, chunks: list[MegatronModule]) -> list[MegatronModule]:

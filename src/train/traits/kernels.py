@@ -51,7 +51,7 @@ def _weights_are_plain(job: Facts) -> Reasons:
         yield "optim.groups freezes weights"
 
 
-def _replaces_linear_layers(job: Facts, **precisions: str) -> Reasons:
+def _replaces_linear_layers(job: Facts) -> Reasons:
     m = job.m
     yield from _weights_are_plain(job)
     if job.get("model.layer_spec"):
@@ -59,8 +59,10 @@ def _replaces_linear_layers(job: Facts, **precisions: str) -> Reasons:
     if m.fp8 or m.fp4:
         if job.get("precision.emulate"):
             yield "the precision is emulated"
-        elif m.fp4 or m.fp8_recipe not in precisions.values():
-            yield f"its FP8 is that of precision={' or '.join(precisions)}"
+        elif m.fp4 or m.fp8_recipe not in ("tensorwise", "delayed", "blockwise"):
+            yield "its FP8 is that of precision=fp8_cs or fp8_ds or fp8_sc"
+    if _in_blocks(job) and str(job.get("env.NVTE_FP8_BLOCK_SCALING_FP32_SCALES")) == "1":
+        yield "its blocks' scales are powers of two"
     yield from job.set_among(
         "add_bias_linear",
         "activation_func_clamp_value",
@@ -101,7 +103,7 @@ def _experts(job: Facts) -> Reasons:
         yield f"an expert's widths are not multiples of {unit}"
     if m.fp8 and m.recompute_granularity == "selective" and "moe_act" in (m.recompute_modules or ()):
         yield "in FP8 it keeps the activation that recompute_modules=[moe_act] would drop"
-    yield from _replaces_linear_layers(job, fp8_cs="tensorwise", fp8_ds="delayed", fp8_sc="blockwise")
+    yield from _replaces_linear_layers(job)
     if m.fp8 and m.fp8_recipe == "delayed":
         if not m.moe_grouped_gemm:
             yield "under delayed scaling it needs moe_grouped_gemm"
@@ -109,8 +111,6 @@ def _experts(job: Facts) -> Reasons:
             yield "recomputation needs delayed scales of earlier steps"
     if _in_blocks(job):
         yield from job.set_among("fp8_param")
-        if str(job.get("env.NVTE_FP8_BLOCK_SCALING_FP32_SCALES")) == "1":
-            yield "its blocks' scales are powers of two"
     yield from job.set_among(
         "moe_mlp_glu_interleave_size",
         "moe_use_grouped_tensor",
@@ -157,13 +157,19 @@ def _all_to_all(job: Facts) -> Reasons:
 def _mlp(job: Facts) -> Reasons:
     if not _is_swiglu(job.m):
         yield "the activation is not SwiGLU"
-    yield from _replaces_linear_layers(job, fp8_cs="tensorwise", fp8_ds="delayed")
+    yield from _replaces_linear_layers(job)
+    if _in_blocks(job):
+        dense = job.m.ffn_hidden_size if "mlp" in job.blocks else None
+        widths = filter(None, (dense, job.m.moe_shared_expert_intermediate_size))
+        if any(width % (_SCALE_BLOCK * job.m.tensor_model_parallel_size) for width in widths):
+            yield f"a rank's share of its width is not a multiple of {_SCALE_BLOCK}"
     if job.m.fp8 and not job.m.fp8_wgrad:
         yield "fp8_wgrad=false needs the activation in BF16"
     if job.m.fp8 and job.m.fp8_recipe == "delayed" and job.m.recompute_granularity:
         yield "recomputation needs delayed scales of earlier steps"
+    if not job.m.fp8 or job.m.first_last_layers_bf16:  # In FP8, Transformer Engine takes those gradients.
+        yield from job.set_among("delay_wgrad_compute")
     yield from job.set_among(
-        "delay_wgrad_compute",
         "tp_comm_overlap",
         "symmetric_ar_type",
         "use_grouped_gemm_for_dense_mlp",
@@ -280,8 +286,6 @@ def _attention(job: Facts) -> Reasons:
     widths = (m.qk_head_dim + m.qk_pos_emb_head_dim, m.v_head_dim) if latent else (m.kv_channels,) * 2
     if widths not in ((128, 128), (192, 128)):
         yield "it needs heads of 128 channels, or MLA's 192 and 128"
-    if job.get("data.mask_documents"):
-        yield "it takes only whole sequences, and data.mask_documents cuts them"
     if m.context_parallel_size > 1:
         yield "context parallelism needs Transformer Engine's own attention"
     if m.deterministic_mode or str(job.get("env.NVTE_ALLOW_NONDETERMINISTIC_ALGO")) == "0":

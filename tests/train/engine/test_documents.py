@@ -113,7 +113,8 @@ def test_transformer_engine_masks_as_plain_pytorch_does_with_and_without_graphs(
 
     expected = losses("plain", "++megatron.transformer_impl=local", "kernels=stock", "graphs=none")
 
-    for graphs in ("none", "te", "local", "full_iteration"):
+    assert losses("cudnn", "kernels=stock", "graphs=te") == pytest.approx(expected, rel=2e-2)
+    for graphs in ("none", "te", "local", "full_iteration"):  # With our attention kernel.
         assert losses(graphs, f"graphs={graphs}") == pytest.approx(expected, rel=2e-2), graphs
     yarn = ("model.rope_type=yarn", "model.rotary_scaling_factor=4")
     assert losses("yarn_te", *yarn, "graphs=te") == pytest.approx(

@@ -173,3 +173,17 @@ def test_a_published_recipe_is_warned_of_but_not_refused_until_it_is_made_fuller
         assert [problem.severity for problem in plan.problems if problem.keys == ("memory",)] == [severity]
         (fix,) = (problem.fix for problem in plan.problems if problem.keys == ("memory",))
         assert train.plan(train.compose(*recipe.split(), *more, *fix)).memory.fits()
+
+
+@pytest.mark.parametrize(("width", "tokens"), [(1024, 16384), (1040, 16384), (1024, 22528)])
+def test_the_experts_rows_are_counted_only_where_the_kernels_keep_them(width, tokens):
+    import torch
+
+    from train_kernels import activation_gemm, layout
+
+    job = f"{QWEN} kernels=fused model.moe_ffn_hidden_size={width} seq_length={tokens // 2} graphs=none"
+    kept, asked = (_part("activations", job, graphs__impl=impl) for impl in ("local", "none"))
+    rows = layout.from_routing_map(torch.zeros(tokens, 128, dtype=torch.bool), 8)
+
+    saved = 4 * rows.rows * 2048 * 2 / 2**30 * activation_gemm.gathering_pays(rows, width)
+    assert kept - asked == pytest.approx(saved, abs=1e-6)

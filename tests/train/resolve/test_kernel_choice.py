@@ -147,5 +147,5 @@ def test_the_submitting_hosts_triton_does_not_choose_the_clusters_kernels(triton
 
 
 def test_no_reason_is_given_for_a_kernel_whose_part_the_job_lacks():
-    job = train.plan(train.compose("model=llama3_8b", "hw=h100", "gpus=1", "data.mask_documents=true")).job
+    job = train.plan(train.compose("model=llama3_8b", "hw=h100", "gpus=1", "model.attention_dropout=0.1")).job
     assert [note.split()[1] for note in job.notes if note.startswith("Kernel")] == ["attention"]

@@ -9,6 +9,7 @@ from triton.experimental.gluon.language import NVMMASharedLayout
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from train_kernels.attention.blocks import SUM_WIDTH
+from train_kernels.attention.documents import Documents, visible_reference
 from train_kernels.attention.loop import BODY, KEYS, LOG2_E, QUERIES, TAIL, attention_backward_loop
 from train_kernels.launch import kernel_for, multiprocessors
 
@@ -23,14 +24,16 @@ def heads_first(tensor: Tensor) -> Tensor:
 
 
 def attention_backward_reference(
-    grad: Tensor, queries: Tensor, keys: Tensor, values: Tensor, out: Tensor, log_sums: Tensor, scale: float
-) -> Gradients:
+    grad: Tensor, queries: Tensor, keys: Tensor, values: Tensor, out: Tensor, log_sums: Tensor, scale: float,
+    documents: Documents | None = None,
+) -> Gradients:  # fmt: skip
     dtype, groups = torch.promote_types(grad.dtype, torch.float32), keys.shape[2]
     # [batch, groups, heads of a group, sequence, channels]
     g, q, k, v, o = (
         heads_first(t.to(dtype)).unflatten(1, (groups, -1)) for t in (grad, queries, keys, values, out)
     )
-    probabilities = (q @ k.mT * scale - log_sums.view(*q.shape[:-1], 1)).exp().tril()
+    visible = visible_reference(len(queries), documents, q.device).unsqueeze(1)
+    probabilities = (q @ k.mT * scale - log_sums.view(*q.shape[:-1], 1)).exp().where(visible, 0)
     grad_scores = probabilities * (g @ v.mT - (g * o).sum(-1, keepdim=True)) * scale
     results = (grad_scores @ k).flatten(1, 2), (grad_scores.mT @ q).sum(2), (probabilities.mT @ g).sum(2)
     grad_queries, grad_keys, grad_values = (t.permute(2, 0, 1, 3).to(grad.dtype) for t in results)
@@ -89,8 +92,9 @@ def _shares(group: int, programs: int, device: torch.device) -> int:
 
 @kernel_for(attention_backward_reference)
 def attention_backward(
-    grad: Tensor, queries: Tensor, keys: Tensor, values: Tensor, out: Tensor, log_sums: Tensor, scale: float
-) -> Gradients:
+    grad: Tensor, queries: Tensor, keys: Tensor, values: Tensor, out: Tensor, log_sums: Tensor, scale: float,
+    documents: Documents | None = None,
+) -> Gradients:  # fmt: skip
     """The gradients of queries, keys and values. `log_sums` are [batch, heads, sequence], in FP32."""
     grad, queries, keys, values, out, log_sums = (
         tensor.contiguous() for tensor in (grad, queries, keys, values, out, log_sums)
@@ -110,7 +114,8 @@ def attention_backward(
         _runs_of(statistics, 2 * QUERIES.value),
         *(_runs_of(sums, (QUERIES * part // SUM_WIDTH).value, SUM_WIDTH.value) for part in (BODY, TAIL)),
         *_body_and_tail(grad_keys, KEYS.value), _blocks_of(grad_values, KEYS.value, BODY.value),
-        scale, grid[1], batch * groups * shares, shares, _BAND, heads // groups // shares, width,
+        documents.ends if documents else None, scale, grid[1], batch * groups * shares, groups * shares,
+        shares, _BAND, heads // groups // shares, width,
         num_warps=_WARPS, maxnreg=_REGISTERS,
     )  # fmt: skip
     grad_queries = torch.empty_like(queries)

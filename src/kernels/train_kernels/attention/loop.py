@@ -4,7 +4,7 @@
 A program keeps 128 keys and values, and walks over the queries that see them, 64 at a time. It sums the
 keys' and values' gradients in registers, and adds the queries' to global memory. The division of work is
 FlashAttention-3's (Shah et al., 2024). A program walks all query heads of a group, so no pass has to sum
-over them afterwards.
+over them afterwards. Under document masking, the walk ends with the last key's document.
 
 One warp loads, and eight multiply. They start a product before each stretch of work that does not depend
 on it. The order matters: a read from shared memory queues behind the products that have started.
@@ -102,18 +102,20 @@ def _statistic(held, stage, WHICH: gl.constexpr):
 
 
 @gluon.jit
-def _probabilities(scores, log_sums, scale, first_query, MASKED: gl.constexpr):
+def _probabilities(scores, log_sums, scale, first_query, ends, MASKED: gl.constexpr):
+    """Queries count from the first key, and so do the `ends` of the keys' documents."""
     probabilities = gl.exp2(scores * scale - log_sums)
     if MASKED:
         key = gl.arange(0, KEYS, gl.SliceLayout(1, scores.type.layout))[:, None]
         query = first_query + gl.arange(0, QUERIES, gl.SliceLayout(0, scores.type.layout))[None, :]
-        probabilities = gl.where(key <= query, probabilities, 0.0)
+        visible = key <= query if ends is None else (key <= query) & (query < ends[:, None])
+        probabilities = gl.where(visible, probabilities, 0.0)
     return probabilities
 
 
 @gluon.jit
 def _step(
-    step, totals, source, held, grad_scores, barriers, walk, scale,
+    step, totals, source, held, grad_scores, barriers, walk, scale, ends,
     MASKED: gl.constexpr, GROUP: gl.constexpr, WIDTH: gl.constexpr,
 ):  # fmt: skip
     """Blocks of scores are [keys, queries].
@@ -124,6 +126,9 @@ def _step(
     TAILED: gl.constexpr = WIDTH > BODY
     grad_keys, grad_tail, grad_values = totals
     stage, before = step % _STAGES, gl.maximum(step - 1, 0) % _STAGES
+    if ends is not None:  # Read anew in each step, since no register is free to keep them.
+        key = gl.arange(0, KEYS, gl.SliceLayout(1, product_layout(KEYS, QUERIES)))
+        ends = gl.load(ends + key) - walk.first_block * QUERIES
     mbarrier.wait(barriers.index(stage), step // _STAGES & 1)
 
     scores = start_product(at(held.key.body), flipped(at(held.query.body, stage)))
@@ -135,7 +140,7 @@ def _step(
         _release(barriers, step - 1)
     log_sums = _statistic(held, stage, 0)
     scores = warpgroup_mma_wait(1, [scores])
-    probabilities = _probabilities(scores, log_sums, scale, step // GROUP * QUERIES, MASKED)
+    probabilities = _probabilities(scores, log_sums, scale, step // GROUP * QUERIES, ends, MASKED)
 
     rounded = round_pairs(probabilities)
     if TAILED:
@@ -181,7 +186,7 @@ def _step(
 
 @gluon.jit
 def _multiply(
-    source, held, grad_scores, barriers, walk, scale, key_results, value_results,
+    source, held, grad_scores, barriers, walk, scale, ends, key_results, value_results,
     GROUP: gl.constexpr, WIDTH: gl.constexpr,
 ):  # fmt: skip
     if WIDTH > BODY:  # The first step has no product of an earlier one to add.
@@ -191,10 +196,17 @@ def _multiply(
     mbarrier.wait(barriers.index(_KEYS_LOADED), 0)
     totals = zeros(KEYS, BODY), zeros(KEYS, TAIL), zeros(KEYS, BODY)
     diagonal, base_2 = gl.minimum(KEYS // QUERIES * GROUP, walk.steps), scale * LOG2_E
+    plain = walk.steps
+    if ends is not None:  # Up to the end of the first key's document, every query sees every key.
+        plain = gl.maximum((gl.load(ends) // QUERIES - walk.first_block) * GROUP, diagonal)
+    shared = source, held, grad_scores, barriers, walk, base_2
     for step in range(diagonal):
-        totals = _step(step, totals, source, held, grad_scores, barriers, walk, base_2, True, GROUP, WIDTH)
-    for step in range(diagonal, walk.steps):
-        totals = _step(step, totals, source, held, grad_scores, barriers, walk, base_2, False, GROUP, WIDTH)
+        totals = _step(step, totals, *shared, ends, True, GROUP, WIDTH)
+    for step in range(diagonal, plain):
+        totals = _step(step, totals, *shared, None, False, GROUP, WIDTH)
+    if ends is not None:
+        for step in range(plain, walk.steps):
+            totals = _step(step, totals, *shared, ends, True, GROUP, WIDTH)
     grad_keys, grad_tail, grad_values = totals
     if WIDTH > BODY:
         last = at(held.query.body, (walk.steps - 1) % _STAGES)
@@ -216,10 +228,10 @@ def _allocate_heads(heads, COUNT: gl.constexpr, WIDTH: gl.constexpr):
     return Heads(body, allocate(heads.tail, COUNT) if WIDTH > BODY else body)
 
 
-@gluon.jit(do_not_specialize=["blocks", "groups", "shares", "band"])
+@gluon.jit(do_not_specialize=["blocks", "groups", "groups_in_row", "shares", "band"])
 def attention_backward_loop(
     queries, queries_tail, keys, keys_tail, values, grad_out, statistics, query_sums, query_sums_tail,
-    key_results, key_results_tail, value_results, scale, blocks, groups, shares, band,
+    key_results, key_results_tail, value_results, ends, scale, blocks, groups, groups_in_row, shares, band,
     GROUP: gl.constexpr, WIDTH: gl.constexpr,
 ):  # fmt: skip
     """`groups` of `GROUP` query heads each, of which `shares` neighbours read the same keys."""
@@ -228,7 +240,11 @@ def attention_backward_loop(
     first_group, within = gl.program_id(0) // per_band * band, gl.program_id(0) % per_band
     across = gl.minimum(band, groups - first_group)
     group, first_block = first_group + within % across, within // across * (KEYS // QUERIES)
-    walk = _Walk((blocks - first_block) * GROUP, first_block, group * GROUP, blocks)
+    end_block = blocks
+    if ends is not None:
+        ends += group // groups_in_row * gl.cdiv(blocks, KEYS // QUERIES) * KEYS + first_block * QUERIES
+        end_block = gl.cdiv(gl.load(ends + KEYS - 1), QUERIES)
+    walk = _Walk((end_block - first_block) * GROUP, first_block, group * GROUP, blocks)
 
     source = BackwardTensors(
         Heads(queries, queries_tail), Heads(keys, keys_tail), values, grad_out, statistics,
@@ -255,7 +271,19 @@ def attention_backward_loop(
         [
             (
                 _multiply,
-                (source, held, grad_scores, barriers, walk, scale, results, value_results, GROUP, WIDTH),
+                (
+                    source,
+                    held,
+                    grad_scores,
+                    barriers,
+                    walk,
+                    scale,
+                    ends,
+                    results,
+                    value_results,
+                    GROUP,
+                    WIDTH,
+                ),
             ),
             (_load_queries, (source, held, barriers, walk, GROUP, WIDTH)),
         ],

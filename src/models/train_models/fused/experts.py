@@ -11,15 +11,20 @@ from megatron.core.utils import ensure_params_ready
 from torch import Tensor, nn
 
 from train_kernels import blockwise, fp8, layout
+from train_kernels.activation_gemm import gathering_pays
 from train_kernels.experts import Fp8, Fp8Weights, run_experts
 from train_kernels.launch import Stack
-from train_models.fused.dispatch import fuse_dispatcher
+from train_models.fused.dispatch import LocalDispatcher, fuse_dispatcher
 from train_models.upstream import fused as upstream
 
 
 def fuse_experts(layer: MoELayer, *, once_per_rank: bool) -> None:
     fuse_dispatcher(layer.token_dispatcher, once_per_rank=once_per_rank)
-    experts = _Experts(layer.experts, layer.config)
+    # Another dispatcher's tokens are freed after the forward pass, and a local graph's may be overwritten.
+    tokens_stay = (
+        isinstance(layer.token_dispatcher, LocalDispatcher) and layer.config.cuda_graph_impl != "local"
+    )
+    experts = _Experts(layer.experts, layer.config, tokens_stay)
     upstream.replace_method(layer.experts, "forward", experts)
     if experts.delays:
         upstream.replace_method(layer.experts, "backward_dw", experts.backward_dw)
@@ -34,8 +39,8 @@ def experts_run_in_fp8(model: nn.Module) -> int:
 class _Experts:
     """The forward pass that replaces that of one layer's experts."""
 
-    def __init__(self, experts: Any, config: TransformerConfig) -> None:
-        self.config, self.unseen_fp8 = config, False
+    def __init__(self, experts: Any, config: TransformerConfig, tokens_stay: bool) -> None:
+        self.config, self.tokens_stay, self.unseen_fp8 = config, tokens_stay, False
         self.up, self.down = _Projection(experts, "linear_fc1"), _Projection(experts, "linear_fc2")
         self.delays = upstream.waits_for_backward_dw(self.up.weights()[0])
         self.delayed_work: list[Callable[[], None]] = []
@@ -58,6 +63,7 @@ class _Experts:
             tokens, probs.view(len(tokens), rows.slots), rows, up, down,
             gated=config.gated_linear_unit, quantized=quantized,
             defer=self.delayed_work.append if self.delays else None, shares_gpu=self.shares_gpu,
+            gather=self.tokens_stay and gathering_pays(rows, down[0].shape[1]),
         )  # fmt: skip
         return out, None
 

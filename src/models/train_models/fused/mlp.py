@@ -16,6 +16,7 @@ from torch import Tensor, nn
 
 from train_kernels import fp8
 from train_kernels.activation import activate, activate_backward
+from train_kernels.block_activation import activate_to_blocks
 from train_kernels.delayed import DelayedScale, swiglu_to_fp8
 from train_kernels.mlp import swiglu_and_project
 from train_models.upstream import fused as upstream
@@ -71,16 +72,22 @@ class _SwigluToFp8(torch.autograd.Function):
     def forward(ctx: Any, hidden: Tensor, mlp: MLP) -> Tensor:
         ctx.save_for_backward(hidden)
         ctx.mlp, rows, dtype = mlp, hidden.flatten(0, -2), torch.float8_e4m3fn
+        shape = (*hidden.shape[:-1], hidden.shape[-1] // 2)
+        if mlp.config.fp8_recipe == "blockwise":
+            return upstream.as_te_blocks(activate_to_blocks(rows, True, dtype)[0], shape, hidden.dtype)
         if mlp.config.fp8_recipe == "delayed":
             quantized = _delayed(rows, upstream.delayed_scale(mlp.linear_fc2, dtype, of_gradient=False))
         else:
             quantized = fp8.quantize(*activate(rows, True), dtype)
-        return upstream.as_te_tensor(quantized, (*hidden.shape[:-1], hidden.shape[-1] // 2), hidden.dtype)
+        return upstream.as_te_tensor(quantized, shape, hidden.dtype)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
         (hidden,), mlp, dtype = ctx.saved_tensors, ctx.mlp, upstream.gradient_dtype(ctx.mlp.config)
         rows, grad = hidden.flatten(0, -2), grad.contiguous().flatten(0, -2)
+        if mlp.config.fp8_recipe == "blockwise":
+            blocks, _ = activate_to_blocks(rows, True, dtype, grad=grad)
+            return upstream.as_te_blocks(blocks, hidden.shape, hidden.dtype), None
         if mlp.config.fp8_recipe == "delayed":
             quantized = _delayed(rows, upstream.delayed_scale(mlp.linear_fc1, dtype, of_gradient=True), grad)
         else:

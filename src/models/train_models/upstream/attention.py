@@ -31,6 +31,15 @@ def _attend(backend: Any, queries: Tensor, keys: Tensor, values: Tensor, **call:
     return causal_attention(queries, keys, values, backend.softmax_scale).flatten(2)
 
 
+def attend_within_documents(
+    core: Any, queries: Tensor, keys: Tensor, values: Tensor, cu_seqlens: Tensor, **_: Any
+) -> Tensor:
+    """In place of the whole core, which would want the rows laid end to end."""
+    from train_kernels.attention import causal_attention
+
+    return causal_attention(queries, keys, values, core.fused_attention.softmax_scale, cu_seqlens).flatten(2)
+
+
 def replace_cudnn_attention(model: nn.Module) -> None:
     for module in model.modules():
         if isinstance(module, attention.Attention):

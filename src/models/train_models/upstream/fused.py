@@ -11,6 +11,7 @@ from megatron.core.optimizer import optimizer as optimizer_module
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
+from train_kernels.blockwise import Operands
 from train_kernels.delayed import DelayedScale
 from train_kernels.fp8 import Fp8Matrix
 
@@ -65,6 +66,9 @@ RELIES_ON = {
     ),
     "transformer_engine.pytorch.tensor.storage.float8_tensor_storage:Float8TensorStorage": (
         "holds data, transpose and scale"
+    ),
+    "transformer_engine.pytorch.tensor.float8_blockwise_tensor:Float8BlockQuantizer": (
+        "gives the shapes of the data and the scales that we make for it"
     ),
     "transformer_engine.pytorch.module.grouped_linear:GroupedLinear.forward": (
         "shows how a graph skips a weight's quantization"
@@ -209,12 +213,17 @@ def transpose_fp8(data: Tensor) -> Tensor:
     return fp8_transpose(data.view(torch.uint8), DType.kFloat8E4M3, out=None).view(data.dtype)
 
 
+def _te_dtype(data: Tensor) -> Any:
+    from transformer_engine.pytorch.constants import DType
+
+    return DType.kFloat8E4M3 if data.dtype == torch.float8_e4m3fn else DType.kFloat8E5M2
+
+
 def as_te_tensor(quantized: Fp8Matrix, shape: Sequence[int], dtype: torch.dtype) -> Any:
     """A tensor that Transformer Engine's linear layers take as it is, as input or as gradient."""
-    from transformer_engine.pytorch.constants import DType
     from transformer_engine.pytorch.tensor.float8_tensor import Float8CurrentScalingQuantizer, Float8Tensor
 
-    kind = DType.kFloat8E4M3 if quantized.data.dtype == torch.float8_e4m3fn else DType.kFloat8E5M2
+    kind = _te_dtype(quantized.data)
     return Float8Tensor(
         shape=shape,
         dtype=dtype,
@@ -224,6 +233,25 @@ def as_te_tensor(quantized: Fp8Matrix, shape: Sequence[int], dtype: torch.dtype)
         fp8_scale_inv=quantized.scale,
         fp8_dtype=kind,
         quantizer=Float8CurrentScalingQuantizer(kind, quantized.data.device),
+    )
+
+
+def as_te_blocks(blocks: Operands, shape: Sequence[int], dtype: torch.dtype) -> Any:
+    """The same under block scaling. FP8 has rows and columns in multiples of 8, so no scale needs padding."""
+    from transformer_engine.pytorch import Float8BlockQuantizer, Float8BlockwiseQTensor
+
+    kind = _te_dtype(blocks.data)
+    return Float8BlockwiseQTensor(
+        shape=shape,
+        dtype=dtype,
+        device=blocks.data.device,
+        rowwise_data=blocks.data.view(torch.uint8).view(*shape),
+        rowwise_scale_inv=blocks.scales,
+        columnwise_data=blocks.transposed.view(torch.uint8).view(shape[-1], *shape[:-1]),
+        columnwise_scale_inv=blocks.transposed_scales,
+        fp8_dtype=kind,
+        quantizer=Float8BlockQuantizer(kind, rowwise=True, columnwise=True, block_scaling_dim=1),
+        is_2D_scaled=False,
     )
 
 

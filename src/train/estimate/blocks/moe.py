@@ -9,6 +9,8 @@ from train.estimate.shards import Matrix, ModelPart, RankShape
 from train.estimate.state import gradient_bytes
 from train.traits.kernels import Kernel
 
+# Our GEMMs gather the tokens of experts as small as this: `train_kernels.activation_gemm.gathering_pays`.
+GATHERED_WIDTH, GATHERED_ROWS = 1024, 1536
 _ROUTER_BYTES = 120  # For each token and expert: thirty passes over FP32 scores and masks.
 _ROUTER_LAUNCHES, _FUSED_ROUTER_LAUNCHES = 60, 25
 # Over the routed tokens: permuting and its reverse; a flex dispatcher's; each further sorting or padding.
@@ -25,9 +27,11 @@ def _experts(s: RankShape, part: ModelPart) -> Saved:
     stored = rows * (m.moe_paged_stash_buffer_size_factor_cuda if m.moe_paged_stash else capacity)
     outer, inner = m.moe_latent_size or m.hidden_size, m.moe_ffn_hidden_size / s.etp
     first = inner * (2 if m.gated_linear_unit else 1)
+    tokens_stay = ours and s.ep * s.etp == 1 and m.cuda_graph_impl != "local" and not part.quantized
+    gathers = tokens_stay and inner <= GATHERED_WIDTH and rows < GATHERED_ROWS * s.local_experts
     op_fuser = m.use_transformer_engine_op_fuser
     tensors = [
-        Tensor(stored * outer, narrow, ("moe",), ("expert_fc1", "fused_group_mlp")),
+        Tensor(stored * outer * (not gathers), narrow, ("moe",), ("expert_fc1", "fused_group_mlp")),
         Tensor(stored * first, size, ("moe",), ("moe_act", "fused_group_mlp")),
     ]
     if part.quantized or not ours:
