@@ -60,7 +60,7 @@ ours:
   bf16: precision=bf16
   fp8_cs: precision=fp8_cs
   fp8_ds: precision=fp8_ds
-  fp8_sc: precision=fp8_sc kernels.use=[experts,head,adam,attention,mla_rope,quick_start]
+  fp8_sc: precision=fp8_sc kernels.use=[experts,head,mlp,adam,attention,mla_rope,quick_start]
   fp8_head: kernels.fp8_head=true
   graph: graphs=full_iteration graphs.warmup_steps=2
   layer_graphs: graphs=te graphs.warmup_steps=2
@@ -116,4 +116,4 @@ rehearsed:
       job: model=deepseek_v3 precision=fp8_cs rehearse.micro_batches=8
     deepseek_v3_blocks:
       job: model=deepseek_v3 precision=fp8_sc dispatch=alltoall rehearse.micro_batches=8
-      ours: kernels.use=[all_to_all,experts,head,adam,attention,mla_rope]
+      ours: kernels.use=[all_to_all,experts,head,mlp,adam,attention,mla_rope,quick_start]

@@ -17,6 +17,7 @@ import train
 EXPERIMENT = (
     "experiment=three_sources", "phases=[]", "batch_ramp.start=null", "batch_ramp.tokens=null", "steps=300",
     "optim.schedule=wsd", "optim.min_lr=0", "validation.every=25", "checkpoint.every=0",
+    "global_batch_size=32", "micro_batch_size=16",
 )  # fmt: skip
 NAMES = {"adamw": "AdamW", "muon": "Muon"}
 

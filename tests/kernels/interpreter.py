@@ -75,7 +75,6 @@ def interpret(patch: pytest.MonkeyPatch):
     patch.setattr(JITFunction, "__call__", call)
     patch.setattr(interpreter, "_patch_lang_tensor", patch_tensor_for_numpy_2)
     patch.setattr(interpreter, "_convert_float", _convert)
-    patch.setattr(tl, "inline_asm_elementwise", lambda *_: None)  # Ours only prefetches.
     patch.setattr(interpreter.InterpreterBuilder, "create_dot", _dot)
     patch.setattr(interpreter.InterpreterBuilder, "create_descriptor_reduce", _descriptor_add, raising=False)
 

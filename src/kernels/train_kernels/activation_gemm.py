@@ -44,7 +44,6 @@ from train_kernels.permute import permute_reference
 Scales = tuple[Tensor, Stack] | None  # In FP8, those of the rows and of the weights.
 _FORWARD = Tiling(TILE, 256, stages=4, warps=8, pieces=2, tiles_each=2)
 _BACKWARD = Tiling(TILE, 256, stages=4, warps=8, pieces=4, tiles_each=2)
-_PREFETCH = True
 _IN_FP32 = Tiling(TILE, 64, stages=2, warps=8, pieces=2)
 _GATHERED_WIDTH = 1024
 
@@ -153,18 +152,6 @@ def project_back_reference(
 
 
 @triton.jit
-def _prefetch(hidden, row, column, WIDTH: tl.constexpr, GATED: tl.constexpr, COLUMNS: tl.constexpr):
-    """Have a tile's part of `hidden` brought to the L2 cache while its product is taken."""
-    LINES: tl.constexpr = COLUMNS * hidden.dtype.element_ty.primitive_bitwidth // 1024
-    columns = tl.minimum(column + tl.arange(0, LINES)[None, :] * (COLUMNS // LINES), WIDTH - 1)
-    lines = hidden + (row + tl.arange(0, ROWS)[:, None]).to(tl.int64) * (WIDTH * (1 + GATED)) + columns
-    for half in tl.static_range(1 + GATED):
-        tl.inline_asm_elementwise(
-            "prefetch.global.L2 [$1];", "=r,l", [lines + half * WIDTH], tl.int32, False, 1
-        )
-
-
-@triton.jit
 def _finish_backward(
     upstream, hidden, grad_hidden, activated, prob, row, column,
     WIDTH: tl.constexpr, GATED: tl.constexpr, PIECE: tl.constexpr,
@@ -205,7 +192,7 @@ def _project_back(
     rows, gather_by, weights, hidden, grad_hidden, activated, amax, grad_probs, routes, probs, row_route,
     weight_index, tile_expert, used_rows, row_scale, weight_scales, scale_index, scale_stride,
     WIDTH: tl.constexpr, DEPTH: tl.constexpr, SLOTS: tl.constexpr, GATED: tl.constexpr,
-    COLUMNS: tl.constexpr, PIECE: tl.constexpr, PREFETCH: tl.constexpr,
+    COLUMNS: tl.constexpr, PIECE: tl.constexpr,
 ):  # fmt: skip
     IN_FP8: tl.constexpr = row_scale is not None
     across: tl.constexpr = (WIDTH + COLUMNS - 1) // COLUMNS
@@ -214,8 +201,6 @@ def _project_back(
     for tile in tl.range(tl.program_id(0), down * across, programs, flatten=True):
         i, j = place(tile, down, across)
         matrix = tl.load(weight_index + tl.load(tile_expert + i)).to(tl.int32)
-        if PREFETCH:
-            _prefetch(hidden, i * ROWS, j * COLUMNS, WIDTH, GATED, COLUMNS)
         total = product(
             rows, gather_by, weights, matrix, i * ROWS, j * COLUMNS, DEPTH, SLOTS, IN_FP8, COLUMNS
         )
@@ -253,7 +238,7 @@ def project_back(
         hidden, grad_hidden, activated, amax, grad_probs, probs.numel(), probs, layout.row_route,
         weights.index, layout.tile_expert, layout.used_rows, *scale_arguments(scales),
         width, grad.shape[1], layout.slots, gated,
-        tiling.columns, tiling.columns // tiling.pieces, _PREFETCH,
+        tiling.columns, tiling.columns // tiling.pieces,
         num_stages=tiling.stages, num_warps=tiling.warps,
     )  # fmt: skip
     return Gradients(grad_hidden, amax, grad_probs.sum(0)), activated
