@@ -12,7 +12,7 @@ QUICK := tests/test_public_names.py tests/train/config/test_field_names.py \
 	tests/train/checks/test_bad_configs.py tests/train/planning/test_plan_view.py \
 	tests/train/resolve/test_kernel_choice.py tests/train/estimate/test_memory_estimate.py
 # The tests start many processes, each of which would compile our modules again without a bytecode cache.
-PYTEST := OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= $(BIN)/python -m pytest
+PYTEST := PATH="$(abspath $(BIN)):$$PATH" OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= $(BIN)/python -m pytest
 
 .PHONY: demo quick test test-slurm format lint install gpu
 
@@ -53,5 +53,6 @@ $(GPU): $(BASE) $(wildcard requirements/*.txt)
 	PATH="$(abspath $(BIN)):$$PATH" NVTE_PYTORCH_FORCE_BUILD=TRUE NVTE_BUILD_USE_NVIDIA_WHEELS=1 \
 		$(PIP) --no-build-isolation --no-cache-dir --requirement requirements/gpu.txt
 	$(PIP) --no-deps --requirement requirements/gpu-libraries.txt
+	$(BIN)/python scripts/link-cuda-libraries.py
 	$(BIN)/python -c "import torch, transformer_engine.pytorch"
 	touch $@

@@ -185,13 +185,13 @@ class _Experts(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, tokens: Tensor, probs: Tensor, call: _Call, *_: Tensor) -> Tensor:
         up, down, rows = Stack.of(call.up), Stack.of(call.down), call.rows_of(tokens)
-        hidden, (activated, _) = project_and_activate(
+        hidden, activated = project_and_activate(
             rows, up, Routing(call.layout, probs), rows.dtype,
             gated=call.gated, gather=call.gather, shares_gpu=call.shares_gpu,
         )  # fmt: skip
         ctx.save_for_backward(rows, hidden, probs)
         ctx.call, ctx.stacks = call, (up, down)
-        return call.tokens_of(call.multiply(activated, down, transpose=True))
+        return call.tokens_of(call.multiply(activated.values, down, transpose=True))
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from importlib import import_module
 from operator import attrgetter
 
-from train.checks import releases
+from train.checks import releases, toolchain
 from train.checks.dispatch import ALLTOALL, DISPATCH, expert_ranks
 from train.checks.problem import Problem, Remedy, error
 from train.checks.releases import Release, spelt
@@ -32,6 +32,7 @@ _CUBLAS_ON_HOPPER = {None: (13, 4), "tensor": (13, 5), "blocks": (13, 6)}
 _CUBLAS_ON_BLACKWELL, _CUBLAS_FOR_FP4 = (13, 3), (13, 4)
 _CUDNN, _CUDNN_FOR_PACKED_SINKS = (9, 21), (9, 26)  # Both are later than the one that torch pins.
 _FRONTEND_FOR_EXPERTS, _FRONTEND_FOR_MAMBA = (1, 23), (1, 33)  # Transformer Engine's limit, and Megatron's.
+_REBUILT_IN_PLACE = {"layernorm", "mla_up_proj", "moe_act"}  # By `CheckpointWithoutOutput`, which has C++.
 
 
 @dataclass(frozen=True)
@@ -165,6 +166,39 @@ def _for_attention(job: Job) -> Iterator[Library]:
         yield _cudnn(_CUDNN_FOR_PACKED_SINKS, "sinks with document masking", keys, unfused, slower)
 
 
+def compiled_allocators(job: Job) -> list[str]:
+    """The fields for whose buffers Megatron compiles an allocator. FSDP version 2 uses PyTorch's."""
+    m = job.megatron
+    names = ["gtp_remat_nccl_ub", "gtp_expert_remat_nccl_ub"]
+    if not (m.use_megatron_fsdp and m.megatron_fsdp_version == 2):
+        names.append("nccl_ub")
+    return [name for name in names if getattr(m, name)]
+
+
+def _cannot_build_for_gtp() -> str | None:
+    """Megatron turns to NCCL's allocator where the driver's does not build."""
+    return toolchain.link_error("cuda") and toolchain.link_error("nccl")
+
+
+def _for_extensions(job: Job) -> Iterator[Library]:
+    """Megatron compiles these as it first needs them, which for recomputation is in a backward pass."""
+    m, name = job.megatron, "recompute_modules"
+    modules = (m.recompute_modules or []) if m.recompute_granularity == "selective" else []
+    by_our_kernel = {"moe_act"} if Kernel.EXPERTS in (job.config.kernels.use or ()) else set()
+    compiled = _REBUILT_IN_PLACE - by_our_kernel
+    if compiled.intersection(modules):
+        others = [module for module in modules if module not in compiled]
+        instead: Remedy = {name: others} if others else {name: None, "recompute_granularity": None}
+        title = "ninja and a C++ compiler, for this recomputation"
+        yield Library("torch", None, title, (name,), instead, toolchain.missing_tool)
+    for name in compiled_allocators(job):
+        title = "a C++ compiler and the headers of CUDA and NCCL, for the allocator of registered buffers"
+        if name == "nccl_ub":
+            yield Library("torch", None, title, (name,), {name: False}, lambda: toolchain.link_error("nccl"))
+        else:
+            yield Library("torch", None, title, (name,), {name: None}, _cannot_build_for_gtp)
+
+
 def _libraries(job: Job) -> Iterator[Library]:
     m = job.megatron
     if m.transformer_impl != "local":
@@ -178,6 +212,7 @@ def _libraries(job: Job) -> Iterator[Library]:
     if m.num_moe_experts and m.transformer_impl != "local":
         yield from _for_the_experts(job)
     yield from _for_mamba(job)
+    yield from _for_extensions(job)
     if m.linear_attention_freq and m.gdn_kernel_backend == "fla":
         name = "gdn_kernel_backend"
         yield Library(

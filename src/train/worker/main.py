@@ -12,7 +12,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NoReturn
 
-from train.checks import releases
+from train.checks import releases, toolchain
+from train.checks.libraries import compiled_allocators
 from train.checks.startup import probe_libraries
 from train.config import targets
 from train.errors import ConfigError, RunError
@@ -75,6 +76,7 @@ def main(work: Callable[[Job, RunFolder], int | None] = _train) -> NoReturn:
             _see_only_own_gpu()
             if compiler := releases.nvcc():  # NCCL EP would not find the one that pip installs.
                 os.environ["NCCL_EP_JIT_NVCC"] = compiler
+        os.environ.update(toolchain.environment(with_cuda=bool(compiled_allocators(job))))
         status = work(job, folder) or 0
     except Exception as error:
         status, cause = 1, "".join(traceback.format_exception_only(error)).strip()

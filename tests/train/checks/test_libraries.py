@@ -12,7 +12,7 @@ import pytest
 
 from support.quick_configs import composed
 from train.actions.rehearse.adapt import for_one_rank
-from train.checks import check, libraries, machine, releases, startup
+from train.checks import check, libraries, machine, releases, startup, toolchain
 from train.config.schema import Context, Machine
 from train.errors import RunError
 from train.job import Job
@@ -30,6 +30,8 @@ RESIDUAL_NORM += " ++megatron.fp8_dot_product_attention=false"
 FP8_ATTENTION = f"{HEADLINE} ++megatron.fp8_dot_product_attention=true"
 CLIPPED = "model=small hw=h100 ++megatron.qk_clip=true"
 MASKED_SINKS = "model=gpt_oss_20b hw=h100 gpus=16 data.mask_documents=true"
+REGISTERED = "model=gpt_oss_20b hw=gb200 precision=nvfp4"
+RECOMPUTED = "model=deepseek_v3 hw=h100 precision=bf16 dispatch=alltoall"
 PINS = Path(__file__).parents[3] / "requirements"
 
 
@@ -47,8 +49,9 @@ def node(monkeypatch):
     """By default, one after `make gpu`, with the packages that are built from source."""
 
     def describe(
-        nccl=None, cublas=None, cudnn=None, frontend=None, nvcc="/bin/nvcc", wheel=(2, 21), without=()
-    ):
+        nccl=None, cublas=None, cudnn=None, frontend=None, nvcc="/bin/nvcc", wheel=(2, 21), without=(),
+        tool=None, unlinked=(),
+    ):  # fmt: skip
         modules = {
             "transformer_engine.pytorch.ep": SimpleNamespace(tex=SimpleNamespace(ep_initialize=print)),
             "deep_ep": SimpleNamespace(HybridEPBuffer=object),
@@ -67,6 +70,10 @@ def node(monkeypatch):
         monkeypatch.setattr(releases, "cublas", lambda: cublas or numbers(pinned("nvidia-cublas")))
         monkeypatch.setattr(releases, "cudnn", lambda: cudnn or numbers(pinned("nvidia-cudnn-cu13")))
         monkeypatch.setattr(releases, "nvcc", lambda: nvcc)
+        monkeypatch.setattr(toolchain, "missing_tool", lambda: tool)
+        monkeypatch.setattr(
+            toolchain, "link_error", lambda name: f"no -l{name}" if name in unlinked else None
+        )
         monkeypatch.setattr(libraries, "installed_release", lambda package: wheel)
 
     return describe
@@ -87,12 +94,19 @@ def test_the_pinned_releases_meet_every_need(node):
         assert findings(line) == ([], []), line
 
 
+def test_gtp_needs_only_one_of_its_two_allocators(node):
+    for library in ("cuda", "nccl"):
+        node(unlinked=[library])
+        assert findings(ULTRA) == ([], [])
+
+
 def test_a_plain_job_demands_no_release(node):
     node(
         nccl=(2, 28, 9),
         cublas=(13, 1, 0),
         cudnn=(9, 19, 0),
         nvcc=None,
+        tool="ninja is not on the PATH",
         without=("cudnn", "cutlass", "mamba_ssm", "deep_ep"),
     )
 
@@ -107,6 +121,9 @@ def test_a_plain_job_demands_no_release(node):
         (HEADLINE, {"nvcc": None}, "nvcc"),
         (ULTRA, {"frontend": "1.29.1"}, "frontend 1.33 or later: 1.29.1 is loaded"),
         (ULTRA, {"without": ["causal_conv1d"]}, "causal-conv1d"),
+        (ULTRA, {"unlinked": ["cuda", "nccl"]}, "allocator of registered buffers: no -lnccl"),
+        (REGISTERED, {"unlinked": ["nccl"]}, "allocator of registered buffers: no -lnccl"),
+        (RECOMPUTED, {"tool": "ninja is not on the PATH"}, "for this recomputation: ninja is not"),
         (FP8_ATTENTION, {"cudnn": (9, 19, 0)}, "cuDNN 9.21 or later, for this attention.*9.19.0 is loaded"),
         (RESIDUAL_NORM, {"cudnn": (9, 19, 0)}, "cuDNN 9.21 or later, for a norm"),
         (CLIPPED, {"cudnn": (9, 19, 0)}, "cuDNN 9.21 or later, for attention's largest logits"),

@@ -4,7 +4,7 @@
 cuDNN can do that too, but for rows laid end to end, which would take a copy of each tensor in each pass.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -30,7 +30,7 @@ def locate(cu_seqlens: Tensor, length: int, batch: int) -> Documents:
 
     A local graph warms up on zeros in their place, so any values must give bounds within the row.
     """
-    options = {"dtype": cu_seqlens.dtype, "device": cu_seqlens.device}
+    options: dict[str, Any] = {"dtype": cu_seqlens.dtype, "device": cu_seqlens.device}
     row_starts = torch.arange(0, batch * length, length, **options).unsqueeze(1)
     tokens = torch.arange(length + -length % KEYS.value, **options).clamp_(max=length - 1)
     document = torch.searchsorted(cu_seqlens[1:-1], row_starts + tokens, right=True)
