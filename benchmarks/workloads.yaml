@@ -110,10 +110,9 @@ rehearsed:
       job: model=qwen3_235b_a22b precision=fp8_cs rehearse.micro_batches=8
       stock: ++megatron.fused_single_qkv_rope=true
     qwen3_30b:
-      job: model=qwen3_30b_a3b precision=fp8_cs rehearse.micro_batches=4
+      job: model=qwen3_30b_a3b precision=fp8_cs dispatch=alltoall rehearse.micro_batches=4
       stock: ++megatron.fused_single_qkv_rope=true
     deepseek_v3:
-      job: model=deepseek_v3 precision=fp8_cs rehearse.micro_batches=8
+      job: model=deepseek_v3 precision=fp8_cs dispatch=alltoall rehearse.micro_batches=8
     deepseek_v3_blocks:
       job: model=deepseek_v3 precision=fp8_sc dispatch=alltoall rehearse.micro_batches=8
-      ours: kernels.use=[all_to_all,experts,head,mlp,adam,attention,mla_rope,quick_start]

@@ -39,6 +39,8 @@ def fetch(source: str, name: str) -> Path | None:
         return folder / name if (folder / name).is_file() else None
     if folder.is_file():
         raise ConfigError(f"{source} is a file. Name its folder, {folder.parent}.")
+    if "://" in source:  # It is not shown, since it may hold a password.
+        raise ConfigError("A model or a tokenizer is named by its folder or as owner/model, not by a URL.")
     if source.startswith((".", "/", "~")) or source.partition("@")[0].count("/") > 1:
         raise ConfigError(f"There is no folder {source}.")
     return _download(source, name)

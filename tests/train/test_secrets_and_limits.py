@@ -239,3 +239,10 @@ def test_a_plan_hides_the_password_of_what_a_job_starts_from(capsys):
     main(["hw=cpu", "action=plan", "checkpoint.load=https://me:hunter2@host.invalid/m"])
     printed = "".join(capsys.readouterr())
     assert "me:(hidden)@host.invalid" in printed and "hunter2" not in printed
+
+
+@pytest.mark.parametrize("key", ["pretrained", "data.tokenizer"])
+def test_a_url_in_place_of_a_model_is_refused_without_its_password(key, capsys):
+    assert main(["hw=cpu", "action=plan", f"{key}=https://me:hunter2@host.invalid/m"]) == 2
+    printed = "".join(capsys.readouterr())
+    assert "not by a URL" in " ".join(printed.split()) and "hunter2" not in printed

@@ -32,6 +32,8 @@ def derive_sft(draft: Draft) -> None:
     can_pack = can_pack and not draft["linear_attention_freq"]  # Gated DeltaNet has no letter.
     draft.derive("data.mask_documents", can_pack, "conversations share a row, and must not see each other")
     draft.derive("calculate_per_token_loss", True, "micro-batches have answers of different lengths")
+    for key in ("optim.lr", "optim.min_lr"):
+        draft.drop(key, "the recipe's rate is for pretraining")
     draft.derive("optim.lr", _RATE, "fine-tuning takes small steps")
     if not (draft["sft.validation_conversations"] or draft["eval.tasks"] or draft["eval.prompts"]):
         draft.derive("validation.every", 0, "there are no validation conversations")

@@ -130,8 +130,11 @@ def _experts(job: Facts) -> Reasons:
 
 
 def _experts_by_name_only(job: Facts) -> Reasons:
-    if _in_blocks(job):
-        yield "in fp8_sc its GEMMs are slower than cuBLAS's, so it must be named in kernels.use"
+    if _in_blocks(job) and not is_our_recipe(job.get("recipe")):
+        yield (
+            "in fp8_sc it gains by fewer copies and launches, which has been measured only under "
+            "expert parallelism, so it needs recipe=fast or its name in kernels.use"
+        )
     captured = job.m.cuda_graph_impl in ("transformer_engine", "full_iteration")
     if captured and job.m.expert_model_parallel_size == 1 and job.m.fp8 and job.m.fp8_recipe == "delayed":
         yield "in fp8_ds it has not run inside a graph, so it must be named in kernels.use"

@@ -155,8 +155,7 @@ def test_recipe_fast_adds_graphs_and_our_experts_and_keeps_the_rest():
             if "experts" not in job.config.kernels.use:
                 without_experts.add((cell.model, cell.precision))
     assert len(FAST) == 2 * 26
-    # One pads its experts to their capacity. In the other's format, cuBLAS is faster.
-    expected = {("nemotron_3_super", "bf16"), ("deepseek_v3", "fp8_sc"), ("kimi_k2", "fp8_sc")}
+    expected = {("nemotron_3_super", "bf16")}  # Its recipe pads the experts to their capacity.
     expected |= {("gpt_oss_120b", "bf16"), ("gpt_oss_120b", "fp8_cs")}  # Its experts have biases and a clamp.
     expected.add(("nemotron_35_lightning", "bf16"))  # Its recipe offloads the experts' activations.
     assert without_experts == expected

@@ -46,7 +46,7 @@ def test_stock_changes_nothing_and_is_the_default_where_ours_were_not_measured(o
     ("override", "kernel", "reason"),
     [
         ("dispatch=deepep", "experts", "dispatch=alltoall"),
-        ("precision=fp8_sc", "experts", "slower"),
+        ("precision=fp8_sc", "experts", "recipe=fast"),
         ("optimizer=muon ++megatron.muon_use_syrk=true", "muon", "muon_use_syrk"),
         ("parallel.ep=8 graphs=local", "all_to_all", "local graph"),
         ("precision=fp8_ds parallel.ep=1 graphs=te", "experts", "inside a graph"),

@@ -129,3 +129,14 @@ def test_the_plan_refuses_what_cannot_be_tuned_on(override, cause):
     ]
 
     assert cause in problem.message
+
+
+def test_a_recipes_pretraining_rate_gives_way_and_the_users_does_not():
+    def rates(*overrides):
+        optim = train.plan(train.compose("model=nemotron_3_nano", "hw=h100", *overrides)).job.config.optim
+        return optim.lr, optim.min_lr
+
+    tuning = ("action=sft", "sft.conversations=chats.jsonl", "sft.chat_template=plain")
+    assert rates() == (1.6e-3, 1.6e-5)
+    assert rates(*tuning) == (1e-5, 1e-6)
+    assert rates(*tuning, "optim.lr=2e-4") == (2e-4, 2e-5)

@@ -1,11 +1,11 @@
 """`action=tune`: search the layouts of a job, and print the best as overrides."""
 
-import shlex
 from collections.abc import Iterable, Iterator
 from itertools import islice
 
 from train.checks import check
 from train.config import file_formats
+from train.config.keys import for_shell
 from train.config.schema import Config
 from train.errors import DONE, ConfigError
 from train.estimate.memory import could_fit
@@ -83,7 +83,7 @@ def _page(planned: Plan, best: list[Found], tried: int) -> Page:
     layouts += [_row(str(rank), trial.layout, trial) for rank, (_, trial) in enumerate(best, 1)]
     if planned.ok:
         layouts.append(_row("now", layout_of(job), planned))
-    pasted = [Line(f"{rank}  ", shlex.join(lines), wraps=False) for rank, (lines, _) in enumerate(best, 1)]
+    pasted = [Line(f"{rank}  ", for_shell(lines), wraps=False) for rank, (lines, _) in enumerate(best, 1)]
     return Page(
         [*labelled(rows), *heading("Layouts", remark), *table(layouts), *heading("Overrides"), *pasted]
     )
