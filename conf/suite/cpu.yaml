@@ -20,4 +20,5 @@ runs:
   nemotron: model=nemotron_3_super
   glm: model=glm45_air
   gpt_oss: model=gpt_oss_20b
-  qwen3_next: model=qwen3_next_80b_a3b
+  # At the others' rate, it magnifies the differences between processors' rounding beyond the thresholds.
+  qwen3_next: model=qwen3_next_80b_a3b optim.lr=2e-4

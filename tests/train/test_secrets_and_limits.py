@@ -235,8 +235,9 @@ def test_a_printed_config_hides_secrets(flags, capsys, monkeypatch):
     assert "HF_TOKEN" in printed and "hunter" not in printed
 
 
-def test_a_plan_hides_the_password_of_what_a_job_starts_from(capsys):
-    main(["hw=cpu", "action=plan", "checkpoint.load=https://me:hunter2@host.invalid/m"])
+@pytest.mark.parametrize("key", ["checkpoint.load", "checkpoint.dir", "sft.conversations", "grpo.prompts"])
+def test_a_plan_hides_the_password_of_a_url_in_place_of_a_path(key, capsys):
+    main(["hw=cpu", "action=plan", f"{key}=https://me:hunter2@host.invalid/m"])
     printed = "".join(capsys.readouterr())
     assert "me:(hidden)@host.invalid" in printed and "hunter2" not in printed
 

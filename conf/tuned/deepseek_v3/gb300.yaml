@@ -13,7 +13,6 @@ bf16@64/fsdp:
   micro_batch_size: 2
   global_batch_size: 256
   parallel: {ep: 64}
-  megatron: {gradient_accumulation_fusion: true}
 
 fp8_cs@256:
   from: [hybridep, sixteen_stages]

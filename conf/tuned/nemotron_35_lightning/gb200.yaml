@@ -13,7 +13,6 @@ fp8_mx@8/fsdp:
   global_batch_size: 384
   megatron:
     use_megatron_fsdp: true
-    gradient_accumulation_fusion: true
     use_te_rng_tracker: true
     moe_flex_dispatcher_num_sms: 16
 

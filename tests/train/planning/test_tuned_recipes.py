@@ -93,6 +93,8 @@ def _corrections(job):
     m = job.megatron
     if m.use_layer_wise_distributed_optimizer:
         yield from ((f"{kind}_param{end}", False) for kind in ("fp8", "fp4") for end in ("", "_gather"))
+    if m.use_megatron_fsdp and m.mtp_num_layers:
+        yield "gradient_accumulation_fusion", False
     if m.linear_attention_freq and job.config.hw.name == "h100":
         yield "gdn_kernel_backend", "torch"
     if job.config.context.tuned_recipe == "gpt_oss_20b/vrnvl72:nvfp4@8":

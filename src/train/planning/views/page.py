@@ -13,6 +13,8 @@ from rich.console import Console, ConsoleOptions, RenderResult
 from rich.segment import Segment
 from rich.style import Style
 
+from train.config.secrets import without_passwords
+
 _LONGEST_INDENT = 16
 _INDENT = 4
 _LOG_WIDTH = 100
@@ -83,7 +85,7 @@ def heading(title: str, remark: str = "") -> list[Line]:
 def labelled(rows: Iterable[tuple[str, str]]) -> list[Line]:
     rows = list(rows)
     width = max((len(label) for label, _ in rows), default=0) + 2
-    return [Line(label.ljust(width), text) for label, text in rows]
+    return [Line(label.ljust(width), without_passwords(text)) for label, text in rows]
 
 
 def listing(label: str, items: Iterable[str], separator: str = " ", style: str = "cyan") -> Line:

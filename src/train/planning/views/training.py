@@ -4,7 +4,6 @@ import os
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from train.config.secrets import without_passwords
 from train.data.blend import drawn_shares, training_parts
 from train.data.epochs import epochs_by_listing, listings
 from train.errors import ConfigError
@@ -87,7 +86,7 @@ def _saves(job: Job) -> str:
 
 def training_rows(job: Job) -> Iterator[Row]:
     config = job.config
-    if load := without_passwords(config.checkpoint.load):
+    if load := config.checkpoint.load:
         yield "start", f"the weights of {load}" if config.checkpoint.weights_only else load
     elif config.pretrained:
         yield "start", f"the weights of {config.pretrained}"
