@@ -34,8 +34,11 @@ def layers_honour_the_mask(job: Job) -> Problems:
             "With document masking, context-parallel ranks share out the heads: TP x CP must divide them."
         )
         yield conflict([CP, TP, "num_attention_heads", _MASK], message, {CP: 1})
-    for name in ("softmax_type", "qk_clip", "log_max_attention_logit"):
-        yield from needs(job, name, False, "each head on one rank, which masking under CP does not keep", CP)
+    why = "each head on one rank, which masking under CP does not keep"
+    if m.softmax_type != "vanilla":  # It is part of the architecture, so the layout gives way.
+        yield conflict([CP, "softmax_type", _MASK], f"Attention sinks need {why}.", {CP: 1})
+    for name in ("qk_clip", "log_max_attention_logit"):
+        yield from needs(job, name, False, why, CP)
     for name in ("cp_comm_type", "hierarchical_context_parallel_sizes"):
         yield from needs(job, name, False, "Transformer Engine's own context parallelism", _MASK)
 

@@ -176,13 +176,15 @@ def context_parallelism_fits(job: Job) -> Problems:
     if max(m.num_query_groups // tp, 1) % exchanged:
         message = f"An all-to-all splits each rank's query groups {exchanged} ways, and they do not divide."
         yield error(["cp_comm_type", CP, "num_query_groups", TP], message, {"cp_comm_type": "p2p"})
-    by_te = m.transformer_impl != "local"  # The portable attention gathers all keys.
+    # The portable attention gathers all keys, and so does document masking.
+    by_te = m.transformer_impl != "local" and not job.config.data.mask_documents
     if by_te and m.window_size and set(kinds) - {"a2a", "all_gather"}:
         message = "A sliding window works with cp_comm_type a2a or all_gather only."
         yield error(["window_size", "cp_comm_type", CP], message, {"cp_comm_type": "all_gather"})
     if by_te and m.softmax_type != "vanilla" and set(kinds) != {"a2a"}:
         message = "Under context parallelism, an attention sink works with cp_comm_type=a2a only."
-        yield error(["softmax_type", "cp_comm_type", CP], message, off("softmax_type"))
+        fix: Remedy = resized(job, cp=1) if max(m.num_query_groups // tp, 1) % cp else {"cp_comm_type": "a2a"}
+        yield error(["softmax_type", "cp_comm_type", CP], message, fix)
     if "mamba" in blocks(job):
         heads, groups = max(mamba_heads(m) // tp, 1), max(m.mamba_num_groups // tp, 1)
         fewer = next(n for n in divisors(cp) if heads % n == 0 and (groups % n == 0 or n % groups == 0))

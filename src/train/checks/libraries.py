@@ -218,6 +218,8 @@ def _libraries(job: Job) -> Iterator[Library]:
         yield Library(
             "megatron.core.ssm.gated_delta_net.common", None, "fla-core", (name,), {name: "torch"}, _lacks_fla
         )
+    if job.config.eval.tasks:
+        yield Library("lm_eval", None, "lm-eval", ("eval.tasks",), {"eval.tasks": []})
     if library := job.optimizer_traits.library:
         module, package = library
         yield Library(module, None, package, ("optimizer",), {"optimizer": "adam"})

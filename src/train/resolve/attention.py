@@ -28,7 +28,7 @@ def derive_linear_attention(draft: Draft) -> None:
 def derive_context_exchange(draft: Draft) -> None:
     """Transformer Engine's usual ring has neither windows nor sinks."""
     m = draft.megatron
-    if m.context_parallel_size == 1 or m.transformer_impl == "local":
+    if m.context_parallel_size == 1 or m.transformer_impl == "local" or draft["data.mask_documents"]:
         return
     if m.softmax_type != "vanilla":
         draft.derive("cp_comm_type", "a2a", "the attention has sinks")

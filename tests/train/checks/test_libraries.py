@@ -63,6 +63,7 @@ def node(monkeypatch):
             "cutlass",
             "causal_conv1d",
             "mamba_ssm",
+            "lm_eval",
             *modules,
         ):
             monkeypatch.setitem(sys.modules, name, None if name in without else modules.get(name, object()))
@@ -123,6 +124,7 @@ def test_a_plain_job_demands_no_release(node):
         (ULTRA, {"without": ["causal_conv1d"]}, "causal-conv1d"),
         (ULTRA, {"unlinked": ["cuda", "nccl"]}, "allocator of registered buffers: no -lnccl"),
         (REGISTERED, {"unlinked": ["nccl"]}, "allocator of registered buffers: no -lnccl"),
+        ("hw=cpu eval.tasks=[piqa]", {"without": ["lm_eval"]}, "lm-eval"),
         (RECOMPUTED, {"tool": "ninja is not on the PATH"}, "for this recomputation: ninja is not"),
         (FP8_ATTENTION, {"cudnn": (9, 19, 0)}, "cuDNN 9.21 or later, for this attention.*9.19.0 is loaded"),
         (RESIDUAL_NORM, {"cudnn": (9, 19, 0)}, "cuDNN 9.21 or later, for a norm"),

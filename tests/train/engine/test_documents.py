@@ -97,6 +97,14 @@ def test_masking_is_refused_where_it_cannot_hold(overrides, cause):
     assert cause in problem.message
 
 
+def test_under_context_parallelism_a_window_can_be_masked_and_sinks_keep_their_architecture():
+    split = ("hw=h100", "gpus=2", "parallel.cp=2", "data.mask_documents=true", "data=mock")
+    assert not errors(composed(*split, "++model.window_size=[31,0]"))
+
+    [problem] = errors(composed(*split, "++model.softmax_type=learnable"))
+    assert problem.fix == ("parallel.cp=1",)
+
+
 def test_repeatable_masked_attention_is_refused_at_sizes_that_cudnn_cannot_take_on_hopper():
     job = ("model=small", "hw=h100", "data.mask_documents=true", "++megatron.deterministic_mode=true")
 
