@@ -37,7 +37,7 @@ from train_models.initialize import initial_values, initialize
 from train_models.upstream.checkpoint import optimizer_shards, publish_weights
 from train_models.upstream.documents import give_attention_graphs
 from train_models.upstream.initial_weights import without_host_copies
-from train_models.upstream.modules import reduce_the_embedding_last
+from train_models.upstream.modules import leave_mambas_decoding_cache_empty, reduce_the_embedding_last
 from train_models.upstream.muon import enable_emerging_optimizers
 from train_models.z_loss import add_z_loss
 
@@ -149,6 +149,8 @@ def _with_fsdp(job: Job, chunks: list[MegatronModule], ddp: Any, groups: Any) ->
             use_symmetric_memory=ddp.nccl_ub, overlap_outer_communication=ddp.overlap_outer_communication
         )
         context = fsdp_v2.fully_shard_context(fsdp_v2.FsdpContext(runtime_policy=policy))
+    for chunk in chunks:
+        leave_mambas_decoding_cache_empty(chunk)
     with context:
         device = ranks.device(job)
         wrapped = [

@@ -32,6 +32,7 @@ RELIES_ON = {
         "reduces a gradient after each backward call, unless its weight is marked as shared"
     ),
     "megatron.core.ssm.mamba_mixer:MambaMixer.__init__": "refuses to build without mamba-ssm's norm",
+    "megatron.core.ssm.mamba_mixer:MambaMixer.train": "copies weights into a cache that only decoding reads",
 }
 
 HAVE_MAMBA_KERNELS: bool = mamba_mixer.HAVE_MAMBA_SSM and mamba_mixer.causal_conv1d_fn is not None
@@ -111,3 +112,9 @@ def reduce_the_embedding_last(wrapped: Any) -> None:
 
 def build_mamba_without_mamba_ssm(norm: type[GroupNorm]) -> None:
     mamba_mixer.HAVE_MAMBA_SSM, mamba_mixer.ExtendedRMSNorm = True, norm
+
+
+def leave_mambas_decoding_cache_empty(model: torch.nn.Module) -> None:
+    """`eval()` would fill it from weights that FSDP gathers only during a forward pass."""
+    for mixer in (module for module in model.modules() if isinstance(module, mamba_mixer.MambaMixer)):
+        mixer.refresh_cache = lambda: None
