@@ -19,7 +19,11 @@ from torch import Tensor
 
 from train_models.portable import CausalAttention
 from train_models.upstream.attention import attend_within_documents
-from train_models.upstream.documents import attend_to_whole_sequences, give_attention_graphs
+from train_models.upstream.documents import (
+    attend_to_whole_sequences,
+    give_attention_graphs,
+    mask_mtp_on_whole_rows,
+)
 from train_models.upstream.fused import replace_method
 
 
@@ -35,6 +39,7 @@ def mask_documents(model: Any, most_documents: int | None, *, by_our_kernel: boo
         core, group = attention.core_attention, attention.pg_collection.cp
         forward = partial(attend_within_documents, core) if by_our_kernel else _masked(core, group)
         replace_method(core, "forward", forward)
+    mask_mtp_on_whole_rows(model)
 
     def whole_rows(length: int, rows: int) -> Tensor:
         return boundaries(torch.zeros(rows, length, device=torch.cuda.current_device()), most_documents)

@@ -71,9 +71,10 @@ def test_a_packed_row_gives_each_document_the_loss_that_it_has_alone(documents, 
         assert [place == 0 for place in places[1:]] == [token in firsts for token in row[1:]]
 
 
-def test_masking_trains_alike_under_context_and_pipeline_parallelism(documents, tmp_path):
+@pytest.mark.parametrize("axes", [("parallel.cp=2", "parallel.pp=2"), ("parallel.tp=2",)])
+def test_masking_trains_alike_under_each_kind_of_parallelism(axes, documents, tmp_path):
     longer = (*MASKED, "phases=[{steps:1},{steps:1,seq_length:64}]")
-    split = ("parallel.cp=2", "parallel.pp=2", "++megatron.recompute_granularity=selective")
+    split = (*axes, "++megatron.recompute_granularity=selective")
 
     expected = train_in_forks(tmp_path / "one", *longer)
     records = train_in_forks(tmp_path / "four", *longer, *split)
