@@ -77,6 +77,15 @@ def failed(record):
     return {name for name, worst in record["checks"].items() if not worst["ok"]}
 
 
+def test_the_twin_has_the_global_auxiliary_loss_of_several_ranks_and_muon_in_fp32(preflight):
+    experts = ("model.num_moe_experts=4", "model.moe_router_topk=2", "model.moe_ffn_hidden_size=32")
+    balanced = ("model.moe_router_load_balancing_type=global_aux_loss", "model.moe_aux_loss_coeff=0.1")
+
+    status, record = preflight("hw=cpu", "gpus=2", "optimizer=muon", *experts, *balanced)
+
+    assert (status, record["ranks"], failed(record)) == (0, 2, set())
+
+
 def test_a_recipe_passes_and_every_setting_is_accounted_for(preflight, capsys):
     recipe = ("model=deepseek_v3", "hw=gb300", "precision=fp8_mx", "recipe=hsdp")
     status, record = preflight(*recipe, "+preflight.cpu_sizes={model.num_layers:2,model.num_moe_experts:4}")

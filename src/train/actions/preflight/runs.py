@@ -126,7 +126,13 @@ def plain_twin(small: Job, machine: Machine) -> Job:
     if small.on_gpu:
         for key, value in keys.flatten(machine.hardware, "hw.").items():
             put(draft.settings, key, value, Tier.PROXY, "this machine")
-    plain = _PLAIN | defaults(fast) | {"grad_reduce_in_fp32": True, "use_distributed_optimizer": True}
+    m = small.megatron
+    sharded = m.bf16 or not small.optimizer_traits.layer_wise  # Megatron shards Muon only in BF16.
+    plain = _PLAIN | defaults(fast) | {"grad_reduce_in_fp32": True, "use_distributed_optimizer": sharded}
+    if m.moe_router_load_balancing_type == "global_aux_loss":
+        # Megatron takes that loss over all ranks' micro-batches, and then averages their parts of it.
+        plain["micro_batch_size"] = small.micro_batch_size * small.data_parallel_size
+        plain["moe_aux_loss_coeff"] = m.moe_aux_loss_coeff / small.data_parallel_size
     # Emulation only stands in for the format, so the twin keeps it, and the two differ in all else.
     if not small.emulated and (precision := precision_knob(small)):
         plain |= precision.off
