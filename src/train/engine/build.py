@@ -145,8 +145,12 @@ def _with_ddp(job: Job, chunks: list[MegatronModule], ddp: Any, groups: Any) -> 
 def _with_fsdp(job: Job, chunks: list[MegatronModule], ddp: Any, groups: Any) -> list[MegatronModule]:
     context: AbstractContextManager[Any] = nullcontext()
     if ddp.megatron_fsdp_version == 2:
+        # By default it prefetches each module once, in the order in which they were built.
+        repeats = job.megatron.mtp_use_repeated_layer and (job.megatron.mtp_num_layers or 0) > 1
         policy = fsdp_v2.RuntimePolicy(
-            use_symmetric_memory=ddp.nccl_ub, overlap_outer_communication=ddp.overlap_outer_communication
+            prefetch_order=fsdp_v2.PrefetchOrder.RECORDED if repeats else fsdp_v2.PrefetchOrder.REGISTRATION,
+            use_symmetric_memory=ddp.nccl_ub,
+            overlap_outer_communication=ddp.overlap_outer_communication,
         )
         context = fsdp_v2.fully_shard_context(fsdp_v2.FsdpContext(runtime_policy=policy))
     for chunk in chunks:

@@ -42,6 +42,7 @@ LAYOUTS = [
     ("nemotron_3_super", "parallel.tp=2 parallel.ep=2"),
     ("nemotron_3_super", "parallel.pp=2 parallel.cp=2"),
     ("nemotron_3_super", "parallel=fsdp parallel.ep=2"),
+    ("nemotron_3_super", "parallel=fsdp gpus=2 ++megatron.megatron_fsdp_version=2"),
 ]
 
 
