@@ -129,7 +129,7 @@ def plain_twin(small: Job, machine: Machine) -> Job:
     m = small.megatron
     sharded = m.bf16 or not small.optimizer_traits.layer_wise  # Megatron shards Muon only in BF16.
     plain = _PLAIN | defaults(fast) | {"grad_reduce_in_fp32": True, "use_distributed_optimizer": sharded}
-    if m.moe_router_load_balancing_type == "global_aux_loss":
+    if m.moe_router_load_balancing_type == "global_aux_loss" and not isinstance(m.moe_aux_loss_coeff, list):
         # Megatron takes that loss over all ranks' micro-batches, and then averages their parts of it.
         plain["micro_batch_size"] = small.micro_batch_size * small.data_parallel_size
         plain["moe_aux_loss_coeff"] = m.moe_aux_loss_coeff / small.data_parallel_size
