@@ -5,13 +5,16 @@ docs/install.md has the same list for users.
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from importlib import import_module
 from operator import attrgetter
 
 from train.checks import releases, toolchain
+from train.checks.activations import recomputed
 from train.checks.dispatch import ALLTOALL, DISPATCH, expert_ranks
 from train.checks.problem import Problem, Remedy, error
 from train.checks.releases import Release, spelt
+from train.checks.terms import off, without
 from train.config.machine import installed_release
 from train.job import Job
 from train.job.layers import dispatcher
@@ -182,21 +185,21 @@ def _cannot_build_for_gtp() -> str | None:
 
 def _for_extensions(job: Job) -> Iterator[Library]:
     """Megatron compiles these as it first needs them, which for recomputation is in a backward pass."""
-    m, name = job.megatron, "recompute_modules"
-    modules = (m.recompute_modules or []) if m.recompute_granularity == "selective" else []
+    name = "recompute_modules"
     by_our_kernel = {"moe_act"} if Kernel.EXPERTS in (job.config.kernels.use or ()) else set()
     compiled = _REBUILT_IN_PLACE - by_our_kernel
-    if compiled.intersection(modules):
-        others = [module for module in modules if module not in compiled]
-        instead: Remedy = {name: others} if others else {name: None, "recompute_granularity": None}
+    if compiled & recomputed(job):
+        instead = (
+            without(job, name, *compiled)
+            if recomputed(job) - compiled
+            else off(name, "recompute_granularity")
+        )
         title = "ninja and a C++ compiler, for this recomputation"
         yield Library("torch", None, title, (name,), instead, toolchain.missing_tool)
     for name in compiled_allocators(job):
         title = "a C++ compiler and the headers of CUDA and NCCL, for the allocator of registered buffers"
-        if name == "nccl_ub":
-            yield Library("torch", None, title, (name,), {name: False}, lambda: toolchain.link_error("nccl"))
-        else:
-            yield Library("torch", None, title, (name,), {name: None}, _cannot_build_for_gtp)
+        fault = partial(toolchain.link_error, "nccl") if name == "nccl_ub" else _cannot_build_for_gtp
+        yield Library("torch", None, title, (name,), off(name), fault)
 
 
 def _libraries(job: Job) -> Iterator[Library]:

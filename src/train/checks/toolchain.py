@@ -8,8 +8,6 @@ from pathlib import Path
 
 from train.checks import releases
 
-_PIP_NCCL = "nvidia/nccl"
-
 
 def _compiler() -> str:
     return os.environ.get("CXX", "c++")
@@ -30,7 +28,7 @@ def environment(with_cuda: bool) -> dict[str, str]:
     """Variables under which PyTorch also finds what pip has installed, active environment or not."""
     variables = _appended("PATH", sysconfig.get_path("scripts"))
     if with_cuda:
-        nccl = Path(sysconfig.get_path("purelib"), _PIP_NCCL)
+        nccl = Path(sysconfig.get_path("purelib"), "nvidia/nccl")
         variables |= _appended("CPATH", nccl / "include") | _appended("LIBRARY_PATH", nccl / "lib")
         if toolkit := _toolkit():
             variables["CUDA_HOME"] = toolkit
@@ -42,15 +40,15 @@ def missing_tool() -> str | None:
     return f"{lacking[0]} is not on the PATH" if lacking else None
 
 
-def link_error(*libraries: str) -> str | None:
-    """Why an extension with CUDA's runtime and these libraries would not build. It tries an empty one."""
+def link_error(library: str) -> str | None:
+    """Why an extension with CUDA's runtime and this library would not build. It tries an empty one."""
     if missing := missing_tool():
         return missing
-    toolkit, names = _toolkit() or "/usr/local/cuda", ("cuda_runtime", *libraries)
+    toolkit = _toolkit() or "/usr/local/cuda"
     folders = [f"-I{toolkit}/include", f"-L{toolkit}/lib64", f"-L{toolkit}/lib"]
-    linked = [f"-l{name}" for name in ("cudart", *libraries)]
+    linked = ["-lcudart", f"-l{library}"]
     command = [*_compiler().split(), "-shared", "-x", "c++", "-", "-o", os.devnull, *folders, *linked]
-    source = "".join(f"#include <{name}.h>\n" for name in names)
+    source = f"#include <cuda_runtime.h>\n#include <{library}.h>\n"
     built = subprocess.run(command, input=source, capture_output=True, text=True, check=False)
     causes = (line for line in built.stderr.splitlines() if "error" in line or "cannot find" in line)
     return next(causes, built.stderr) if built.returncode else None
