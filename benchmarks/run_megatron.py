@@ -3,6 +3,7 @@
 import socket
 import sys
 from functools import partial
+from importlib import import_module
 from os import environ
 from types import SimpleNamespace
 from typing import Any
@@ -35,6 +36,8 @@ def main() -> None:
     # Without this function of Apex's, the baseline would lose its fused gradient accumulation.
     apex = SimpleNamespace(wgrad_gemm_accum_fp32=_add_gradient, wgrad_gemm_accum_fp16=_add_gradient)
     sys.modules["fused_weight_gradient_mlp_cuda"] = apex  # type: ignore[assignment]
+    if "muon" in sys.argv:  # Megatron imports this module by the name that it gets after release 0.3.0.
+        sys.modules["emerging_optimizers.legacy_soap"] = import_module("emerging_optimizers.soap")
     with socket.create_server(("127.0.0.1", 0)) as unused:
         port = str(unused.getsockname()[1])
     environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=port, WORLD_SIZE="1", RANK="0", LOCAL_RANK="0")

@@ -47,6 +47,7 @@ stock:
   cutlass: NVTE_USE_CUTLASS_GROUPED_GEMM=1
   padded: --moe-router-padding-for-quantization
   muon: --optimizer muon --muon-nesterov --muon-momentum 0.95 --muon-extra-scale-factor 0.2
+  muon_batches: --muon-tp-mode layer_sharded --muon-no-split-qkv --muon-ns-batch-size 32
   qkv: --fused-single-qkv-rope
   cudnn_norm: NVTE_NORM_FWD_USE_CUDNN=1 NVTE_NORM_BWD_USE_CUDNN=1
   profile: BENCHMARK_PROFILE=1 # each kernel's time in one more step, in results.json
@@ -92,6 +93,7 @@ runs:
   - qwen3_30b_4l/ours/bf16+graph
   - qwen3_30b_4l/ours/fp8_cs+graph
   - qwen3_30b_4l/stock/bf16+moe+cutlass+layer_graphs+qkv+muon
+  - qwen3_30b_4l/stock/bf16+moe+cutlass+layer_graphs+qkv+muon+muon_batches
   - qwen3_30b_4l/ours/bf16+graph+muon
   - deepseek_v3_3l/ours/fp8_sc+graph+cudnn_norm
   - qwen3_0p6b/ours/bf16+graph+masked

@@ -12,6 +12,7 @@ from train_kernels import (
     delayed,
     fp8,
     layout,
+    muon,
     packing,
     permute,
 )
@@ -42,12 +43,14 @@ def launch_each():
     flat = tokens.flatten()
     shards = [adam.Shard(*[flat.float()] * 4, flat), adam.Shard(flat.view(torch.int16), *[flat] * 4)]
     adam.adamw(one, shards, adam.Step(1, 0.1, (0.9, 0.95), 1e-8, 0.1))
+    directions = muon.advance(tokens[None], [flat.float()], [flat.float()], 0.9, True)
+    muon.descend(muon.orthogonalize(directions, [(1.5, -0.5, 0.0)]), [flat.float()], 1.0, 0.1)
 
 
 def test_they_compile_for_sm_100(monkeypatch):
     compiled = compile_for(100, monkeypatch)
     launch_each()
-    assert len(compiled) == 17
+    assert len(compiled) == 22
     for kernel in compiled:
         assert ".target sm_100" in kernel.asm["ptx"], kernel.name
         assert kernel.metadata.shared <= SHARED_BYTES, kernel.name

@@ -1,5 +1,7 @@
 """Muon in batches moves every parameter as stock Muon does."""
 
+import pytest
+
 from support.ranks import on_ranks
 
 JOB = (
@@ -20,7 +22,7 @@ def _against_stock(job):
     from train_models.fused import muon
 
     batches, update, changes = [], muon._update, []
-    muon._update = lambda *arguments: (batches.append(len(arguments[2])), update(*arguments))
+    muon._update = lambda *arguments: (batches.append(len(arguments[-1])), update(*arguments))
     for use in ([], ["muon"]):
         own = replace(job, config=replace(job.config, kernels=replace(job.config.kernels, use=use)))
         (model,) = distribute(own, build_model(own))
@@ -39,3 +41,19 @@ def test_experts_are_batched_and_matrices_that_tp_splits_are_not():
     for batches, error in on_ranks(JOB, _against_stock):
         assert batches == [8, 8] * 3  # Four experts in each of two layers, for each of their two matrices.
         assert error < 1e-4
+
+
+@pytest.mark.parametrize("kind", ["simple", "quintic", "polar_express", "cans", "aol", "deepseekv4"])
+def test_the_steps_are_those_of_emerging_optimizers_beyond_the_end_of_each_list(kind):
+    from types import SimpleNamespace
+
+    import torch
+    from emerging_optimizers.orthogonalized_optimizers.muon_utils import newton_schulz
+
+    from train_kernels import muon
+    from train_models.upstream.batched_muon import coefficients
+
+    matrices = torch.randn(2, 24, 16, generator=torch.Generator().manual_seed(0))
+    steps = coefficients(SimpleNamespace(muon_coefficient_type=kind, muon_num_ns_steps=11))
+    ours = muon.orthogonalize(muon.Directions(matrices, matrices.norm(dim=(1, 2))), steps)
+    torch.testing.assert_close(ours, newton_schulz(matrices, 11, kind), atol=1e-3, rtol=0)

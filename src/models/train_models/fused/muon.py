@@ -9,24 +9,25 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from train_kernels import muon as kernels
 from train_models.upstream import batched_muon as upstream
 from train_models.upstream.fused import replace_method
 
-# Values in one batch: enough to fill the GPU, while its few copies in FP32 stay below a GiB.
-_BATCH = 2**25
+# Enough to fill the GPU, while a batch's few copies stay below a GiB.
+_BATCH_BYTES, _BATCH_MATRICES = 2**27, 1024
 
 
 def fuse_muon(optimizer: Any) -> None:
-    for muon in upstream.muons_in(optimizer):
-        replace_method(muon, "step", partial(_step, muon, muon.step))
+    for muon, config in upstream.muons_in(optimizer):
+        replace_method(muon, "step", partial(_step, muon, config, muon.step))
 
 
 @torch.no_grad()
-def _step(muon: Any, stock_step: Callable[[], None]) -> None:
+def _step(muon: Any, config: Any, stock_step: Callable[[], None]) -> None:
     done = []
     for group in muon.param_groups:
         for batch in _batches(muon, group["params"]):
-            _update(muon, group, batch)
+            _update(muon, config, group, batch)
             done += [(parameter, parameter.grad) for parameter in batch]
     # The rest are stock's, which skips what has no gradient.
     for parameter, _ in done:
@@ -41,17 +42,19 @@ def _batches(muon: Any, parameters: list[Tensor]) -> Iterator[tuple[Tensor, ...]
     for parameter in parameters:
         if parameter.grad is not None and upstream.is_one_matrix(muon, parameter):
             by_shape[parameter.shape].append(parameter)
-    for shape, alike in by_shape.items():
-        yield from (batch for batch in batched(alike, max(_BATCH // shape.numel(), 1)) if len(batch) > 1)
+    for shape in filter(kernels.fits_descriptors, by_shape):
+        size = shape.numel() * upstream.working_dtype(muon).itemsize
+        yield from batched(by_shape[shape], min(max(_BATCH_BYTES // size, 1), _BATCH_MATRICES))
 
 
-def _update(muon: Any, group: dict[str, Any], parameters: tuple[Tensor, ...]) -> None:
+def _update(muon: Any, config: Any, group: dict[str, Any], parameters: tuple[Tensor, ...]) -> None:
     grads: list[Any] = [parameter.grad for parameter in parameters]
     momenta = [upstream.momentum_of(muon, parameter) for parameter in parameters]
-    torch._foreach_lerp_(momenta, grads, 1 - group["momentum"])
-    directions = torch._foreach_lerp(grads, momenta, group["momentum"]) if muon.nesterov else momenta
-    stacked = torch.stack(directions)
-    del directions
-    updates = upstream.orthogonalize(muon, stacked).contiguous()
-    torch._foreach_mul_(parameters, 1 - group["lr"] * group["weight_decay"])
-    torch._foreach_add_(parameters, updates.unbind(), alpha=-group["lr"])
+    shape, lr = parameters[0].shape, group["lr"]
+    matrices = parameters[0].new_empty(len(parameters), *shape, dtype=upstream.working_dtype(muon))
+    directions = kernels.advance(matrices, grads, momenta, group["momentum"], muon.nesterov)
+    with upstream.matmul_precision(muon):
+        updates = kernels.orthogonalize(directions, upstream.coefficients(config))
+    kernels.descend(
+        updates, parameters, 1 - lr * group["weight_decay"], lr * upstream.update_scale(config, shape)
+    )
