@@ -115,7 +115,7 @@ def attention_backward(
         *(_runs_of(sums, (QUERIES * part // SUM_WIDTH).value, SUM_WIDTH.value) for part in (BODY, TAIL)),
         *_body_and_tail(grad_keys, KEYS.value), _blocks_of(grad_values, KEYS.value, BODY.value),
         documents.ends if documents else None, scale, grid[1], batch * groups * shares, groups * shares,
-        shares, _BAND, heads // groups // shares, width,
+        shares, _BAND, multiprocessors(grad.device), heads // groups // shares, width,
         num_warps=_WARPS, maxnreg=_REGISTERS,
     )  # fmt: skip
     grad_queries = torch.empty_like(queries)

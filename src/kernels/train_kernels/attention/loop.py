@@ -63,6 +63,12 @@ class _Walk(NamedTuple):
     first_block: Any
     first_head: Any
     blocks: Any
+    backwards: Any  # from the last query to the diagonal
+
+
+@gluon.jit
+def _position(walk, step):
+    return gl.where(walk.backwards, walk.steps - 1 - step, step)
 
 
 @gluon.jit
@@ -76,7 +82,8 @@ def _load_heads(source, row, head, barrier, buffers, index, WIDTH: gl.constexpr)
 @gluon.jit
 def _load_queries(source, held, barriers, walk, GROUP: gl.constexpr, WIDTH: gl.constexpr):
     for step in range(walk.steps):
-        stage, block, head = step % _STAGES, walk.first_block + step // GROUP, walk.first_head + step % GROUP
+        stage, position = step % _STAGES, _position(walk, step)
+        block, head = walk.first_block + position // GROUP, walk.first_head + position % GROUP
         mbarrier.wait(barriers.index(_STAGES + stage), (step // _STAGES + 1) & 1)
         loaded, row = barriers.index(stage), block * QUERIES
         mbarrier.expect(loaded, QUERIES * (2 * (WIDTH + BODY) + 8))
@@ -140,7 +147,8 @@ def _step(
         _release(barriers, step - 1)
     log_sums = _statistic(held, stage, 0)
     scores = warpgroup_mma_wait(1, [scores])
-    probabilities = _probabilities(scores, log_sums, scale, step // GROUP * QUERIES, ends, MASKED)
+    position = _position(walk, step)
+    probabilities = _probabilities(scores, log_sums, scale, position // GROUP * QUERIES, ends, MASKED)
 
     rounded = round_pairs(probabilities)
     if TAILED:
@@ -171,7 +179,7 @@ def _step(
         at(held.query_sums.body).store(in_thread_order(grad_queries))
     hopper.fence_async_shared()
 
-    block = (walk.first_head + step % GROUP) * walk.blocks + walk.first_block + step // GROUP
+    block = (walk.first_head + position % GROUP) * walk.blocks + walk.first_block + position // GROUP
     row = block * (QUERIES * WIDTH // SUM_WIDTH)
     add_to_global(source.query_sums.body, row, held.query_sums.body.index(0))
     if TAILED:
@@ -200,17 +208,18 @@ def _multiply(
     if ends is not None:  # Up to the end of the first key's document, every query sees every key.
         plain = gl.maximum((gl.load(ends) // QUERIES - walk.first_block) * GROUP, diagonal)
     shared = source, held, grad_scores, barriers, walk, base_2
-    for step in range(diagonal):
+    first = gl.where(walk.backwards, walk.steps - plain, diagonal)
+    last = gl.where(walk.backwards, walk.steps - diagonal, plain)
+    for step in range(first):
         totals = _step(step, totals, *shared, ends, True, GROUP, WIDTH)
-    for step in range(diagonal, plain):
+    for step in range(first, last):
         totals = _step(step, totals, *shared, None, False, GROUP, WIDTH)
-    if ends is not None:
-        for step in range(plain, walk.steps):
-            totals = _step(step, totals, *shared, ends, True, GROUP, WIDTH)
+    for step in range(last, walk.steps):
+        totals = _step(step, totals, *shared, ends, True, GROUP, WIDTH)
     grad_keys, grad_tail, grad_values = totals
     if WIDTH > BODY:
-        last = at(held.query.body, (walk.steps - 1) % _STAGES)
-        grad_keys = hopper.warpgroup_mma(at(grad_scores), last, grad_keys)
+        queries = at(held.query.body, (walk.steps - 1) % _STAGES)
+        grad_keys = hopper.warpgroup_mma(at(grad_scores), queries, grad_keys)
 
     # The results leave through the buffers of the keys and values.
     row, head = walk.first_block * QUERIES, walk.first_head // GROUP
@@ -228,13 +237,17 @@ def _allocate_heads(heads, COUNT: gl.constexpr, WIDTH: gl.constexpr):
     return Heads(body, allocate(heads.tail, COUNT) if WIDTH > BODY else body)
 
 
-@gluon.jit(do_not_specialize=["blocks", "groups", "groups_in_row", "shares", "band"])
+@gluon.jit(do_not_specialize=["blocks", "groups", "groups_in_row", "shares", "band", "wave"])
 def attention_backward_loop(
     queries, queries_tail, keys, keys_tail, values, grad_out, statistics, query_sums, query_sums_tail,
     key_results, key_results_tail, value_results, ends, scale, blocks, groups, groups_in_row, shares, band,
-    GROUP: gl.constexpr, WIDTH: gl.constexpr,
+    wave, GROUP: gl.constexpr, WIDTH: gl.constexpr,
 ):  # fmt: skip
-    """`groups` of `GROUP` query heads each, of which `shares` neighbours read the same keys."""
+    """`groups` of `GROUP` query heads each, of which `shares` neighbours read the same keys.
+
+    Programs should meet the same queries at the same time, or those have left the L2 cache. The first `wave`
+    start together, so they walk backwards from the last query. The later ones tend to end together.
+    """
     # Within a band of groups, the longest walks start first.
     per_band = band * gl.cdiv(blocks, KEYS // QUERIES)
     first_group, within = gl.program_id(0) // per_band * band, gl.program_id(0) % per_band
@@ -244,7 +257,9 @@ def attention_backward_loop(
     if ends is not None:
         ends += group // groups_in_row * gl.cdiv(blocks, KEYS // QUERIES) * KEYS + first_block * QUERIES
         end_block = gl.cdiv(gl.load(ends + KEYS - 1), QUERIES)
-    walk = _Walk((end_block - first_block) * GROUP, first_block, group * GROUP, blocks)
+    walk = _Walk(
+        (end_block - first_block) * GROUP, first_block, group * GROUP, blocks, gl.program_id(0) < wave
+    )
 
     source = BackwardTensors(
         Heads(queries, queries_tail), Heads(keys, keys_tail), values, grad_out, statistics,
