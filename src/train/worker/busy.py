@@ -2,11 +2,14 @@
 
 from bisect import bisect_right
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from itertools import batched
 from math import inf
 from typing import Any, NamedTuple
 
 STAND_IN = "stand-in for the other ranks"  # The profiler's label for their work.
+_MARKER = "spin_kernel"  # That of `torch.cuda._sleep`.
 _LISTED = 40
 
 
@@ -17,6 +20,28 @@ class Span(NamedTuple):
     end: float
     stream: int
     name: str
+
+
+@contextmanager
+def labelled() -> Iterator[None]:
+    """Around a stand-in's work. A CUDA graph replays no label, so there two empty kernels enclose it."""
+    import torch
+
+    if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
+        torch.cuda._sleep(0)
+        yield
+        torch.cuda._sleep(0)
+    else:
+        with torch.profiler.record_function(STAND_IN):
+            yield
+
+
+def _between_markers(work: Sequence[Span]) -> list[Span]:
+    on_stream = defaultdict(list)
+    for marker in sorted(span for span in work if _MARKER in span.name):
+        on_stream[marker.stream].append(marker)
+    pairs = (pair for markers in on_stream.values() for pair in batched(markers, 2))
+    return [pair[0]._replace(end=pair[-1].end) for pair in pairs]
 
 
 def record(step: Callable[[], Any]) -> tuple[list[Span], list[Span]]:
@@ -65,7 +90,7 @@ def split_step(
     step_ms: float, stand_ins_on_host_ms: float, work: Sequence[Span], stand_ins: Sequence[Span]
 ) -> dict[str, Any]:
     """A step's time in three parts. The profiler slows the host, so `step_ms` must be of another step."""
-    own = _without(work, stand_ins)
+    own = _without(work, [*stand_ins, *_between_markers(work)])
     busy = _covered(own)
     # The stand-ins hold up a step for as long as the slower of the two processors works for them.
     theirs = min(max(_covered(work) - busy, stand_ins_on_host_ms), max(step_ms - busy, 0))

@@ -16,7 +16,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
-from train.worker.busy import STAND_IN
+from train.worker.busy import labelled
 
 _NOISE = 0.02
 
@@ -126,7 +126,7 @@ def _as_method(collective: Callable[..., None], clock: HostClock) -> Callable[..
     @torch.no_grad()
     def method(group: dist.ProcessGroup, first: Any, second: Any, *_: Any, **__: Any) -> dist.Work:
         started = time.perf_counter()
-        with torch.profiler.record_function(STAND_IN):
+        with labelled():
             collective(group, first, second)
         clock.seconds += time.perf_counter() - started
         return _Done()

@@ -9,6 +9,7 @@ from train.actions.rehearse import action
 from train.actions.rehearse.adapt import for_one_rank
 from train.checks import conflicts
 from train.config.schema import Machine
+from train.worker import busy
 from train.worker.busy import STAND_IN, Span, split_step
 from train.worker.rehearsal import measure
 
@@ -142,3 +143,26 @@ def test_a_step_is_split_into_busy_time_the_stand_ins_and_waiting():
     }
     assert split_step(20, 3, work, labels)["host_bound_ms"] == 7.5, "the host was the stand-ins' slower part"
     assert split_step(9, 3, work, labels)["host_bound_ms"] == 0
+
+
+@pytest.mark.gpu
+def test_a_stand_in_that_a_graph_replays_is_not_counted_as_the_jobs_work():
+    import torch
+
+    values, graph = torch.ones(2**20, device="cuda"), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        values.sin_()
+        with busy.labelled():
+            values.cos_()
+        values.sin_()
+    kernels = split_step(1, 0, *busy.record(graph.replay))["kernels"]
+    assert [("sin_" in kernel["name"], kernel["launches"]) for kernel in kernels] == [(True, 2)]
+
+
+def test_markers_enclose_a_stand_in_on_their_own_stream_only():
+    marker = "at::cuda::spin_kernel(long)"
+    work = [Span(0, 1, 1, marker), Span(1, 3, 1, "copy"), Span(3, 4, 1, marker)]
+    work += [Span(2, 3, 2, "norm"), Span(4, 6, 1, "gemm")]
+    split = split_step(10, 0, work, [])
+    assert [kernel["name"] for kernel in split["kernels"]] == ["gemm", "norm"]
+    assert (split["busy_ms"], split["stand_ins_ms"]) == (3, 3)
