@@ -61,7 +61,9 @@ ours:
   bf16: precision=bf16
   fp8_cs: precision=fp8_cs
   fp8_ds: precision=fp8_ds
-  fp8_sc: precision=fp8_sc kernels.use=[experts,head,mlp,adam,attention,mla_rope,quick_start]
+  fp8_sc: >-
+    precision=fp8_sc precision.quantized_weights=true
+    kernels.use=[experts,head,mlp,adam,attention,mla_rope,quick_start]
   fp8_head: kernels.fp8_head=true
   graph: graphs=full_iteration graphs.warmup_steps=2
   layer_graphs: graphs=te graphs.warmup_steps=2

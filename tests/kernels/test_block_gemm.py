@@ -1,5 +1,6 @@
 import pytest
 import torch
+import torch.nn.functional as F
 from closeness import error
 from offline import SHARED_BYTES, compile_for, hopper_report
 
@@ -26,7 +27,9 @@ def problem(counts, height, width, device):
     data, scales = weights.to(E4M3), torch.empty(len(counts), height // 128, width // 128, device=device)
     copies = data, data.mT.contiguous(), scales
     blockwise.quantize_weights_reference(*copies, Stack.of(weights.unbind()))
-    return rows, inputs, grad, [Stack.of(copy.unbind()) for copy in (*copies, scales.mT)]
+    # As Transformer Engine keeps them: each in its own place, and the scales' rows padded.
+    apart = ([each.clone() for each in copy] for copy in (*copies[:2], F.pad(scales, (0, 3)), scales.mT))
+    return rows, inputs, grad, [Stack.of(each) for each in apart]
 
 
 @pytest.mark.parametrize("height", [384, 512])

@@ -132,6 +132,7 @@ CASES = {
     "fp8 delayed": Case(DENSE | FP8 | {"fp8_recipe": "delayed", "fp8_param": True}),
     "fp8 delayed experts": Case(MOE | FP8 | {"fp8_recipe": "delayed", "fp8_param": True}),
     "fp8 blocks": Case(MOE | BLOCKS),
+    "fp8 block parameters": Case(MOE | BLOCKS | {"fp8_param": True}, graph=True),
     "fp8 dense blocks": Case(DENSE | BLOCKS | {"fp8_param": True}, graph=True),
     "precision-aware": Case(MOE, ddp=BF16_GRADIENTS, optimizer=PRECISION_AWARE),
     "fp8 precision-aware": Case(
@@ -147,7 +148,7 @@ CASES = {
         MOE | EP | EP_OVERLAP | {"mtp_num_layers": 1} | ALL_TAKE_ALL, ddp=DELAYED, kernels=LEAN - {"mlp"}
     ),
     "fp8 ep overlap": Case(MOE | EP | EP_OVERLAP | FP8 | {"fp8_param": True}, ddp=DELAYED, kernels=LEAN),
-    "fp8 blocks once": Case(MOE | EP | BLOCKS, kernels=LEAN),
+    "fp8 blocks once": Case(MOE | EP | BLOCKS | {"fp8_param": True}, ddp=OVERLAP, kernels=LEAN),
     "fp8 blocks tp": Case(DENSE | TP | BLOCKS),
     "fp8 blocks overlap": Case(
         MOE | EP | EP_OVERLAP | BLOCKS | {"moe_shared_expert_intermediate_size": WIDTH},

@@ -43,6 +43,7 @@ ON_GPU = (
     "fp8 graph",
     "fp8 delayed experts",
     "fp8 blocks",
+    "fp8 block parameters",
     "fp8 dense blocks",
     "precision-aware",
     "fp8 precision-aware",

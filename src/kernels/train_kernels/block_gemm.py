@@ -5,6 +5,7 @@ The loop is written in Gluon, whose names change between releases of Triton. It 
 
 import torch
 from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 from train_kernels import grouped_gemm
 from train_kernels.blockwise import BLOCK, spread_reference
@@ -29,19 +30,19 @@ def multiply(
     rows: Tensor, weights: Stack, layout: ExpertLayout, dtype: torch.dtype,
     *, scales: tuple[Tensor, Stack], shares_gpu: bool = False,
 ) -> Tensor:  # fmt: skip
-    """`rows @ weight.T`. The weights are the parts of one array, in order, and so are their scales."""
+    """`rows @ weight.T`."""
     from train_kernels.block_loop import Buffers, GemmProblem, blocks_across, launch
 
     (width, depth), row_scales = weights.base.shape, scales[0].view(-1)
-    all_weights = weights.base.as_strided((len(weights.tensors) * width, depth), (depth, 1))
+
     out = rows.new_empty(len(rows), width, dtype=dtype)
-    blocks = blocks_across(width, False)
+    blocks, of_weights = blocks_across(width, False), grouped_gemm.scale_arguments(scales)[1:]
     programs = grouped_gemm.programs_for(
         out.numel() // (blocks * BLOCK**2), _BLOCKS_EACH // blocks if shares_gpu else None, rows.device
     )
     launch(
-        programs, Buffers(rows, all_weights, row_scales, row_scales),
-        GemmProblem(out, layout.used_rows, layout.tile_expert, scales[1].base, len(rows)),
+        programs, Buffers(rows, weights.descriptor(BLOCK, BLOCK), row_scales, row_scales),
+        GemmProblem(out, layout.used_rows, layout.tile_expert, weights.index, len(rows), *of_weights),
         depth, width, False, *scales[1].base.stride(),
     )  # fmt: skip
     return out
@@ -71,9 +72,10 @@ def add_weight_gradients(
     from train_kernels.block_loop import Buffers, GemmProblem, launch
 
     tiles = len(totals.tensors) * totals.base.numel() // BLOCK**2
+    right = TensorDescriptor.from_tensor(inputs, [1, BLOCK, BLOCK])
     launch(
         grouped_gemm.programs_for(tiles, _BLOCKS_EACH, grad.device),
-        Buffers(grad.flatten(0, 1), inputs.flatten(0, 1), grad_scales.view(-1), input_scales.view(-1)),
-        GemmProblem(totals.base, tiles, layout.starts, totals.index, totals.stride),
+        Buffers(grad.flatten(0, 1), right, grad_scales.view(-1), input_scales.view(-1)),
+        GemmProblem(totals.base, tiles, layout.starts, totals.index, totals.stride, 0, 0, 0),
         *totals.base.shape, True, 0, 0,
     )  # fmt: skip

@@ -10,7 +10,6 @@ A tile is two blocks wide where the width allows it: with one, the loads are mor
 
 from typing import Any, NamedTuple
 
-from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
@@ -44,8 +43,11 @@ class GemmProblem(NamedTuple):
     out: Any
     tiles: Any  # of a product, the address of its used rows
     experts: Any  # the expert of each tile of rows; for gradients, each expert's first row
-    extra: Any  # the weights' scales; for gradients, the place of each expert's total
+    places: Any  # of each expert's weight, or of its total
     stride: Any  # from one row of the left scales to the next; for gradients, of those places
+    scales: Any  # a product's only: the weights', as the base, index and stride of a `Stack`
+    scale_places: Any
+    scale_stride: Any
 
 
 @gluon.constexpr_function
@@ -98,19 +100,21 @@ def _load(source, held, barriers, problem, SIZE: gl.constexpr, WIDTH: gl.constex
     tiles, done = _tile_count(problem, WIDTH, GRADIENT), 0
     for tile in range(gl.program_id(0), tiles, gl.num_programs(0)):
         expert, row, column, first, last = _locate(problem, tile, tiles, SIZE, WIDTH, GRADIENT)
+        if not GRADIENT:
+            matrix = gl.load(problem.places + expert).to(gl.int32)
         for step in range(first, last):
             stage = done % STAGES
             mbarrier.wait(barriers.index(STAGES + stage), (done // STAGES + 1) & 1)
             loaded = barriers.index(stage)
             mbarrier.expect(loaded, _BLOCK * ((1 + BLOCKS) * _BLOCK + (8 if GRADIENT else 4)))
             if GRADIENT:
-                left, right, depth = step * SIZE + row, step * WIDTH + column, gl.to_tensor(0)
+                left, right, depth = step * SIZE + row, step, gl.to_tensor(0)
                 scales = left
                 tma.async_copy_global_to_shared(
-                    source.right_scales, [right], loaded, held.right_scales.index(stage)
+                    source.right_scales, [step * WIDTH + column], loaded, held.right_scales.index(stage)
                 )
             else:
-                left, right, depth = row, expert * WIDTH + column, step * _BLOCK
+                left, right, depth = row, matrix, step * _BLOCK
                 scales = step * problem.stride + row
             tma.async_copy_global_to_shared(
                 source.left_scales, [scales], loaded, held.left_scales.index(stage)
@@ -121,9 +125,9 @@ def _load(source, held, barriers, problem, SIZE: gl.constexpr, WIDTH: gl.constex
                     source.left, corner, loaded, held.left.index(2 * stage + half)
                 )
             for block in gl.static_range(BLOCKS):
-                corner = [right + block * _BLOCK, depth]
+                place = [right, column + block * _BLOCK, depth]
                 tma.async_copy_global_to_shared(
-                    source.right, corner, loaded, held.right.index(BLOCKS * stage + block)
+                    source.right, place, loaded, held.right.index(BLOCKS * stage + block)
                 )
             done += 1
 
@@ -131,7 +135,9 @@ def _load(source, held, barriers, problem, SIZE: gl.constexpr, WIDTH: gl.constex
 @gluon.jit
 def _product(left, right):
     zeros = gl.zeros([_HALF, _BLOCK], gl.float32, _PRODUCT)
-    started = hopper.warpgroup_mma(left, flipped(right), zeros, use_acc=False, is_async=True)
+    started = hopper.warpgroup_mma(
+        left, flipped(right.reshape([_BLOCK, _BLOCK])), zeros, use_acc=False, is_async=True
+    )
     return hopper.warpgroup_mma_wait(0, [started])
 
 
@@ -162,11 +168,8 @@ def _multiply(
         total = gl.zeros([_HALF, _BLOCK], gl.float32, _PRODUCT)
         before = total
         if not GRADIENT:
-            own = (
-                problem.extra
-                + expert * (SIZE // _BLOCK * (WIDTH // _BLOCK))
-                + column // _BLOCK * NEXT_COLUMNS
-            )
+            own = problem.scales + gl.load(problem.scale_places + expert) * problem.scale_stride
+            own += column // _BLOCK * NEXT_COLUMNS
             upcoming = gl.load(own), gl.load(own + (BLOCKS - 1) * NEXT_COLUMNS)
         for step in range(first, last):
             stage = done % STAGES
@@ -197,16 +200,17 @@ def _multiply(
 
         corner = (row + HALF * _HALF).to(gl.int64) * WIDTH + column
         if GRADIENT:
-            corner += gl.load(problem.extra + expert) * problem.stride
+            corner += gl.load(problem.places + expert) * problem.stride
         out = problem.out + gl.multiple_of(corner, 8)
         if BLOCKS == 2:
             _store(before, out, WIDTH, False)
         _store(total, out + (BLOCKS - 1) * _BLOCK, WIDTH, GRADIENT)
 
 
-@gluon.jit(do_not_specialize=["stride"])
+@gluon.jit(do_not_specialize=["stride", "scale_stride"])
 def block_scaled_loop(
-    left, right, left_scales, right_scales, out, tiles, experts, extra, stride,
+    left, right, left_scales, right_scales, out, tiles, experts, places, stride,
+    scales, scale_places, scale_stride,
     SIZE: gl.constexpr, WIDTH: gl.constexpr, GRADIENT: gl.constexpr,
     NEXT_COLUMNS: gl.constexpr, NEXT_STEP: gl.constexpr,  # the strides of a weight's scales
 ):  # fmt: skip
@@ -214,7 +218,7 @@ def block_scaled_loop(
     STAGES: gl.constexpr = _stages(BLOCKS)
     source, problem = (
         Buffers(left, right, left_scales, right_scales),
-        GemmProblem(out, tiles, experts, extra, stride),
+        GemmProblem(out, tiles, experts, places, stride, scales, scale_places, scale_stride),
     )
     held = Buffers(
         allocate(left, 2 * STAGES), allocate(right, BLOCKS * STAGES),
@@ -240,14 +244,12 @@ def block_scaled_loop(
 
 
 def launch(programs: int, operands: Buffers, problem: GemmProblem, *constants: Any) -> None:
-    """The operands are matrices whose rows are summed over, and their scales are flat."""
-    of_bytes, of_scales = gl.NVMMASharedLayout(128, 8, rank=2), gl.NVMMASharedLayout(0, 32, rank=1)
-
-    def rows_of(matrix: Tensor, count: int) -> TensorDescriptor:
-        return TensorDescriptor.from_tensor(matrix, [count, BLOCK], of_bytes)
-
+    """The left operand is a matrix, and the right one Triton's descriptor of many. Their scales are flat."""
+    of_left, of_right = (gl.NVMMASharedLayout(128, 8, rank=rank) for rank in (2, 3))
+    right, of_scales = operands.right, gl.NVMMASharedLayout(0, 32, rank=1)
     block_scaled_loop[(programs,)](
-        rows_of(operands.left, BLOCK // 2), rows_of(operands.right, BLOCK),
+        TensorDescriptor.from_tensor(operands.left, [BLOCK // 2, BLOCK], of_left),
+        TensorDescriptor(right.base, right.shape, right.strides, right.block_shape, of_right),
         *(TensorDescriptor.from_tensor(scales, [BLOCK], of_scales) for scales in operands[2:]),
         *problem, *constants, num_warps=4, maxnreg=_REGISTERS,
     )  # fmt: skip

@@ -109,8 +109,6 @@ def _experts(job: Facts) -> Reasons:
             yield "under delayed scaling it needs moe_grouped_gemm"
         if m.recompute_granularity:
             yield "recomputation needs delayed scales of earlier steps"
-    if _in_blocks(job):
-        yield from job.set_among("fp8_param")
     yield from job.set_among(
         "moe_mlp_glu_interleave_size",
         "moe_use_grouped_tensor",

@@ -115,9 +115,10 @@ class _Projection:
 
 
 def _stacks_of_fp8(weights: list[Tensor]) -> Fp8Weights:
-    data, transposed, each_scale = zip(*map(upstream.fp8_parts, weights), strict=True)
-    e4m3, scales = torch.float8_e4m3fn, Stack.of(each_scale)
-    return Fp8Weights(Stack.of(data, e4m3), Stack.of(transposed, e4m3), scales, scales)
+    data, transposed, scales, of_transposed = zip(*map(upstream.fp8_parts, weights), strict=True)
+    e4m3, first = torch.float8_e4m3fn, Stack.of(scales)
+    second = first if scales[0] is of_transposed[0] else Stack.of(of_transposed)
+    return Fp8Weights(Stack.of(data, e4m3), Stack.of(transposed, e4m3), first, second)
 
 
 def _allocate_copies(weights: list[Tensor], in_blocks: bool) -> fp8.Fp8Matrix:

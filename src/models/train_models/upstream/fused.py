@@ -67,6 +67,9 @@ RELIES_ON = {
     "transformer_engine.pytorch.tensor.storage.float8_tensor_storage:Float8TensorStorage": (
         "holds data, transpose and scale"
     ),
+    "transformer_engine.pytorch.tensor.storage.float8_blockwise_tensor_storage:Float8BlockwiseQTensorStorage": (  # noqa: E501
+        "holds the data and the scales of both directions"
+    ),
     "transformer_engine.pytorch.tensor.float8_blockwise_tensor:Float8BlockQuantizer": (
         "gives the shapes of the data and the scales that we make for it"
     ),
@@ -145,7 +148,11 @@ def graph_skips_quantizing() -> Tensor | None:
 
 
 def is_fp8(parameter: Tensor) -> bool:
-    return hasattr(parameter, "_scale_inv")
+    return hasattr(parameter, "_scale_inv") or _in_blocks(parameter)
+
+
+def _in_blocks(parameter: Tensor) -> bool:
+    return hasattr(parameter, "_rowwise_scale_inv")
 
 
 def is_scaled_by_its_maximum(parameter: Any) -> bool:
@@ -161,11 +168,15 @@ def delayed_scale_of_weight(parameter: Any) -> DelayedScale | None:
     return DelayedScale(quantizer.scale, quantizer.amax, torch.float8_e4m3fn)
 
 
-def fp8_parts(parameter: Any) -> Fp8Matrix:
-    """Data and transpose are bytes. Megatron refreshes all three in place after each optimizer step."""
+def fp8_parts(parameter: Any) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """Its bytes, their transpose, and the scales of each. Megatron refreshes them in place after a step."""
+    if _in_blocks(parameter):
+        parameter.update_usage(rowwise_usage=True, columnwise_usage=True)
+        data = parameter._rowwise_data, parameter._columnwise_data
+        return *data, parameter._rowwise_scale_inv, parameter._columnwise_scale_inv
     if parameter._transpose is None or parameter._transpose_invalid:
         parameter.update_usage(rowwise_usage=True, columnwise_usage=True)
-    return Fp8Matrix(parameter._data, parameter._transpose, parameter._scale_inv)
+    return parameter._data, parameter._transpose, parameter._scale_inv, parameter._scale_inv
 
 
 def join_weights(parameters: Sequence[Any]) -> None:
@@ -177,10 +188,15 @@ def join_weights(parameters: Sequence[Any]) -> None:
         for parameter, view in zip(parameters, torch.stack([p.data for p in parameters]), strict=True):
             parameter.data = view
         return
-    joined = torch.stack([parameter._data for parameter in parameters])
+    in_blocks = _in_blocks(parameters[0])
+    joined = torch.stack([each._rowwise_data if in_blocks else each._data for each in parameters])
     for parameter, view, transposed in zip(parameters, joined, joined.mT.contiguous(), strict=True):
-        parameter._data, parameter._transpose = view, transposed
-        parameter._create_transpose()
+        if in_blocks:
+            parameter._rowwise_data, parameter._columnwise_data = view, transposed
+            parameter._create_columnwise()
+        else:
+            parameter._data, parameter._transpose = view, transposed
+            parameter._create_transpose()
 
 
 def fp8_scale(parameter: Any) -> Tensor:
