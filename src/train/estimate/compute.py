@@ -37,6 +37,7 @@ def work(s: RankShape, rates: Rates, part: ModelPart, run_again: bool) -> Work:
     for op in costs_of(part.name).ops(s, rates, part):
         times = 4 / 3 if run_again or s.recomputed.intersection(op.recomputed_by) else 1
         math += times * op.math
-        traffic += times * (rates.move(op.moved) + op.launches * _KERNEL_SECONDS)
+        moving = rates.stream if op.ours else rates.move
+        traffic += times * (moving(op.moved) + op.launches * _KERNEL_SECONDS)
         launches += times * op.launches * (not _is_captured(s, part, op))
     return Work(math, traffic, launches * rates.efficiency.launch_us * 1e-6)

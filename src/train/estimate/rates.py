@@ -10,6 +10,7 @@ from train.job import Job
 _COLLECTIVE_SECONDS = {"nvlink": 15e-6, "network": 40e-6}  # The latency of one, however small.
 _HOST_GB_S = {"pcie": 45, "c2c": 150}  # One way. A rack-scale system has a coherent link to its CPU.
 _ATTENTION_GAIN = 1.25  # The most that FP8 speeds attention up, since the softmax is no faster.
+_STREAMING = 0.85  # Of the memory bandwidth, as our kernels reach it in a profile on an H100.
 
 _STAND_INS = ((10.3, "gb300"), (10.0, "b200"), (0.0, "h100"))  # By the least compute capability.
 
@@ -78,6 +79,10 @@ class Rates:
 
     def move(self, size: float) -> float:
         return size / ((self.hw.memory_gb_s or math.inf) * 1e9 * self.efficiency.memory)
+
+    def stream(self, size: float) -> float:
+        """Bytes that one of our kernels reads or writes."""
+        return self.move(size) * min(self.efficiency.memory / _STREAMING, 1)
 
     def to_host(self, size: float) -> float:
         return size / (_HOST_GB_S["c2c" if self.hw.nvlink_domain > self.hw.gpus_per_node else "pcie"] * 1e9)

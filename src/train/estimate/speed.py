@@ -115,7 +115,8 @@ def _optimizer(s: RankShape, rates: Rates, parts: Counter[ModelPart]) -> float:
     shard = sum(count * s.weights(part).held for part, count in parts.items()) / s.replicas(None)
     flops = sum(count * _orthogonalizing(s, part) for part, count in parts.items())
     muon = rates.multiply(flops, "bf16", block_scaled=False)
-    return rates.move(moved) + rates.to_host(_OFFLOADED_BYTES * shard * on_host) + muon
+    moving = rates.stream if {Kernel.ADAM, Kernel.MUON} & set(s.kernels) else rates.move
+    return moving(moved) + rates.to_host(_OFFLOADED_BYTES * shard * on_host) + muon
 
 
 def _orthogonalizing(s: RankShape, part: ModelPart) -> float:
@@ -127,7 +128,9 @@ def _orthogonalizing(s: RankShape, part: ModelPart) -> float:
     for matrix, whole in zip(matrices, weights_of(s.m, part.name).linears, strict=True):
         short, long = sorted((whole.outputs, whole.inputs))
         sharers = 1 if state.sharding(s, matrix) == "no_shard" else s.replicas(matrix)
-        flops += (4 * short**2 * long + 2 * short**3) * matrix.copies / sharers
+        batched = Kernel.MUON in s.kernels and (s.etp if matrix.routed else s.tp) == 1
+        symmetric = (2 * short**2 * long + 2 * short**3) / (2 if batched else 1)  # Ours compute half.
+        flops += (symmetric + 2 * short**2 * long) * matrix.copies / sharers
     return flops * s.m.muon_num_ns_steps
 
 

@@ -16,6 +16,7 @@ _GATE_PASSES, _GATE_LAUNCHES = 8, 3  # A product of two tensors forward, and two
 # Two FLOPs forward and five backward, where the scores are computed again (Dao, 2023, FlashAttention-2).
 _FLOPS_PER_MULTIPLY_ADD = 7
 _CORE_PASSES, _CORE_LAUNCHES = 10, 12  # In each step of a context-parallel ring.
+_OUR_CORE_PASSES = 7  # Before and after its loop. The loop's own loads hide behind its products.
 _RING_LAUNCH_GROWTH = 1.5  # An allowance: a longer ring also has more partial results to merge.
 
 
@@ -87,13 +88,17 @@ def _ops(s: RankShape, rates: Rates, part: ModelPart) -> Iterator[Op]:
     normed = m.qk_layernorm and not (m.multi_latent_attention or m.fused_single_qkv_rope)
     rotated = s.job.config.model.position_embedding_type == "rope"
     passes = _SPLIT_PASSES + _ROPE_PASSES * rotated + _NORM_PASSES * normed
-    yield Op(0, (queries + keys) * size * passes, _ROPE_LAUNCHES + _NORM_LAUNCHES * normed, ("mla_up_proj",))
+    ours = bool({Kernel.QK_NORM_ROPE, Kernel.MLA_ROPE} & set(s.kernels))
+    launches: float = _ROPE_LAUNCHES + _NORM_LAUNCHES * normed
+    yield Op(0, (queries + keys) * size * passes, launches, ("mla_up_proj",), ours=ours)
     if m.attention_output_gate:
         yield Op(0, _GATE_PASSES * queries * size, _GATE_LAUNCHES)
     flops = _FLOPS_PER_MULTIPLY_ADD * s.tokens * attn.TRAITS.mixing(m, s.job.seq_length) / s.tp
     dtype = "fp8" if part.quantized and m.fp8_dot_product_attention else "bf16" if size == 2 else "fp32"
     launches = _CORE_LAUNCHES * s.cp**_RING_LAUNCH_GROWTH
-    yield Op(rates.attend(flops, dtype), _CORE_PASSES * queries * size * s.cp, launches, ("core_attn",))
+    ours = Kernel.ATTENTION in s.kernels
+    moved = (_OUR_CORE_PASSES if ours else _CORE_PASSES) * queries * size * s.cp
+    yield Op(rates.attend(flops, dtype), moved, launches, ("core_attn",), ours=ours)
 
 
 def _traffic(s: RankShape, rates: Rates, part: ModelPart, math: float) -> Traffic:

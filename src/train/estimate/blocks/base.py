@@ -44,6 +44,7 @@ class Op(NamedTuple):
     launches: float = 0
     recomputed_by: tuple[str, ...] = ()
     scope: str = ""  # The name in `graphs.modules` that captures it, where that is not its block's.
+    ours: bool = False  # Whether our kernels move the bytes.
 
 
 class Traffic(NamedTuple):

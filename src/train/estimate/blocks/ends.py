@@ -40,7 +40,8 @@ def _head(s: RankShape, rates: Rates, part: ModelPart) -> Iterator[Op]:
     )
     logits = matrix.tokens * matrix.outputs * s.value_bytes
     passes = _LOGIT_PASSES_IN_PLACE if in_place else _LOGIT_PASSES
-    yield Op(0, logits * passes + _FINAL_NORM_PASSES * s.hidden_bytes, _HEAD_LAUNCHES)
+    moved = logits * passes + _FINAL_NORM_PASSES * s.hidden_bytes
+    yield Op(0, moved, _HEAD_LAUNCHES, ours=Kernel.HEAD in s.kernels)
 
 
 def _nothing(s: RankShape, part: ModelPart) -> Saved:

@@ -16,6 +16,7 @@ _ROUTER_LAUNCHES, _FUSED_ROUTER_LAUNCHES = 60, 25
 # Over the routed tokens: permuting and its reverse; a flex dispatcher's; each further sorting or padding.
 _PERMUTE_PASSES, _FLEX_PASSES, _REORDER_PASSES = 4, 6, 8
 _DISPATCH_LAUNCHES = 50
+_BACKWARD_SHARE = 0.6  # Of an activation's traffic.
 _ROUTING_TABLES, _LOCAL_ROUTING_TABLES = 5, 3  # Kept in 32 bits for each token and expert.
 
 
@@ -78,6 +79,8 @@ def _moved_by_our_gemms(s: RankShape, matrix: Matrix) -> float:
     """
     values = matrix.tokens * (matrix.inputs + matrix.outputs)
     quantizing = values * (s.value_bytes + 2 * s.input_bytes(True)) if matrix.quantized else 0
+    if matrix.quantized and Kernel.ALL_TO_ALL in s.kernels:  # The tokens and their gradient arrive in FP8.
+        quantizing -= matrix.tokens * (s.m.moe_latent_size or s.m.hidden_size) * (s.value_bytes - 1)
     return 2 * matrix.size * gradient_bytes(s) + quantizing
 
 
@@ -95,13 +98,22 @@ def _our_passes(s: RankShape, part: ModelPart) -> float:
     )
 
 
+def _activation(s: RankShape, part: ModelPart) -> Op:
+    """In our GEMMs' epilogues, its forward pass hides behind the products."""
+    op = base.activation(s, s.expert_rows * s.m.moe_ffn_hidden_size / s.etp, "moe", "moe_act")
+    if Kernel.EXPERTS not in s.kernels:
+        return op
+    in_blocks = part.quantized and s.precision.scaling != "tensor"
+    return op._replace(moved=op.moved * (1 if in_blocks else _BACKWARD_SHARE), ours=True)
+
+
 def _ops(s: RankShape, rates: Rates, part: ModelPart) -> Iterator[Op]:
     m, ours = s.m, Kernel.EXPERTS in s.kernels
     before = list(base.norm_and_residual(s))
     for matrix in s.weights(part).matrices:
         if matrix.routed:
             linear = base.linear(s, rates, matrix, "moe")
-            yield linear._replace(moved=_moved_by_our_gemms(s, matrix)) if ours else linear
+            yield linear._replace(moved=_moved_by_our_gemms(s, matrix), ours=True) if ours else linear
         elif matrix.name.startswith("fc"):
             before.append(base.linear(s, rates, matrix, "moe", "shared_experts"))
         else:
@@ -112,7 +124,7 @@ def _ops(s: RankShape, rates: Rates, part: ModelPart) -> Iterator[Op]:
     before.append(Op(0, _ROUTER_BYTES * s.own_tokens * (m.num_moe_experts or 0), launches, ("moe",)))
     yield from (op._replace(scope="moe_router") for op in before)
 
-    yield base.activation(s, s.expert_rows * m.moe_ffn_hidden_size / s.etp, "moe", "moe_act")
+    yield _activation(s, part)
     if ours:
         passes = _our_passes(s, part)
     elif s.dispatcher == "flex":
@@ -121,7 +133,9 @@ def _ops(s: RankShape, rates: Rates, part: ModelPart) -> Iterator[Op]:
         padded = part.quantized and not m.moe_router_padding_for_quantization
         passes = _PERMUTE_PASSES + _REORDER_PASSES * ((s.local_experts > 1) + padded)
     routed = s.expert_rows * (m.moe_latent_size or m.hidden_size) * s.value_bytes
-    yield Op(0, passes * routed * (1 if m.moe_permute_fusion or ours else 2), _DISPATCH_LAUNCHES, ("moe",))
+    moved = passes * routed * (1 if m.moe_permute_fusion or ours else 2)
+    only_ours = Kernel.ALL_TO_ALL in s.kernels or (ours and s.ep * s.etp == 1)
+    yield Op(0, moved, _DISPATCH_LAUNCHES, ("moe",), ours=only_ours)
 
 
 def _reached(places: float, routes: int) -> float:
