@@ -69,8 +69,8 @@ def _model_of_phase(content: dict[str, Any], folder: str) -> dict[str, Any]:
 
 
 def for_any_layout(model: dict[str, Any]) -> dict[str, Any]:
-    """Without that run's pipeline cuts, the limit that followed from its sequence length, and its code."""
-    model = {n: value for n, value in model.items() if n not in ("max_position_embeddings", "layer_spec")}
+    """Without that run's pipeline cuts and its code."""
+    model = {n: value for n, value in model.items() if n != "layer_spec"}
     if pattern := model.get("hybrid_layer_pattern"):
         if model.get("mtp_hybrid_override_pattern"):
             pattern = pattern.partition("/")[0]

@@ -2,6 +2,7 @@
 
 from itertools import cycle, islice
 
+from train.config.origins import Tier
 from train.resolve.draft import Draft
 from train_models.pattern import LayerPattern
 
@@ -52,6 +53,9 @@ def derive_widths(draft: Draft) -> None:
     draft.fill("model.ffn_hidden_size", 4 * hidden, "four times the hidden size")
     draft.fill("model.num_query_groups", heads, "one for each head")
     draft.fill("model.kv_channels", max(hidden // heads, 1), "the hidden size over the heads")
-    draft.fill("model.max_position_embeddings", draft["seq_length"], "the sequence length")
+    context = "model.max_position_embeddings"  # An export declares it.
+    draft.fill(context, draft["seq_length"], "the sequence length")
+    if draft.tier(context) == Tier.SELECTION and draft[context] < draft["seq_length"]:
+        draft.rewrite(context, draft["seq_length"], "the model now trains on longer sequences")
     if draft["model.num_moe_experts"]:
         draft.fill("model.moe_ffn_hidden_size", draft["model.ffn_hidden_size"], "as wide as the dense MLP")

@@ -173,6 +173,20 @@ def test_a_run_in_phases_follows_its_schedule_and_resumes_exactly(tmp_path):
     assert accepted_job("hw=cpu", "action=eval", f"checkpoint.load={result.folder}").plain_yarn
 
 
+def test_the_context_that_an_export_declares_is_the_longest_that_the_model_has_trained_on(tmp_path):
+    counting("a", 0)
+    train_in_forks(tmp_path, *SMALL, "data.paths=a", "phases=[{steps:1},{steps:1,seq_length:24}]")
+    tuning = ("hw=cpu", f"checkpoint.load={tmp_path}", "checkpoint.weights_only=true")
+
+    def context(*overrides):
+        return accepted_job(*overrides).config.model.max_position_embeddings
+
+    assert context(*tuning, "seq_length=8") == 24
+    assert context(*tuning, "seq_length=48") == 48
+    assert context(*tuning, "seq_length=48", "model.max_position_embeddings=32") == 32
+    assert context("model=llama3_8b", "hw=h100", "action=plan", "seq_length=16384") == 16384
+
+
 def test_neither_a_ramp_nor_a_new_mix_moves_the_validation_loss(tmp_path):
     counting("a", 0), counting("b", 1000)
     still = (*SMALL, "optim.lr=0", "data.split=80,20", "validation.every=1", "validation.batches=1")
