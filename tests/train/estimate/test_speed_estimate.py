@@ -45,6 +45,7 @@ def test_the_bubble_is_the_textbook_one():
         (QWEN, "expert", {"overlap_moe_expert_parallel_comm": True}, {}),
         (QWEN, "host", {"graphs.impl": "transformer_engine"}, {}),
         (QWEN, "memory", {"kernels.fused": True}, {"kernels.fused": False}),
+        (f"{QWEN} optimizer=muon", "optimizer", {"kernels.use": ["muon"]}, {"kernels.use": []}),
     ],
 )
 def test_each_choice_shows_in_its_own_part(job, part, cheaper, dearer):
