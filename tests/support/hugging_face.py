@@ -69,6 +69,9 @@ def random_model(name, **changes):
     model = transformers.AutoModelForCausalLM.from_config(config)
     for tensor_name, tensor in model.state_dict().items():
         tensor.copy_(torch.randn(tensor.shape) * 0.15 + ("norm" in tensor_name))
+    for module in model.modules():
+        if hasattr(module, "limit"):  # transformers 5.17 clamps GPT-OSS's experts at 7, whatever the config.
+            module.limit = config.swiglu_limit
     return model.eval()
 
 

@@ -35,20 +35,22 @@ def _rank_main(function, arguments, environment, answer):
     os._exit(0)
 
 
-def run_ranks(world_size, function, *arguments, env=None, timeout=300):
+def run_ranks(world_size, function, *arguments, env=None, timeout=300, afresh=False):
     """Call a module-level function on each rank, with torchrun's variables set, and list the results.
 
-    `env` holds more variables, or is a function that gives those of a rank.
+    `env` holds more variables, or is a function that gives those of a rank. With `afresh`, a rank imports
+    everything itself, and so with the compiler on.
     """
     port = free_port("127.0.0.1")
     shared = {"WORLD_SIZE": str(world_size), "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port)}
     os.environ["PYTHONPATH"] = os.pathsep.join(dict.fromkeys(filter(None, sys.path)))  # For the preload.
     pending, processes, answers = {}, [], {}
+    context = multiprocessing.get_context("spawn") if afresh else _FORKS
     for rank in range(world_size):
-        receiver, sender = _FORKS.Pipe(duplex=False)
+        receiver, sender = context.Pipe(duplex=False)
         environment = shared | {"RANK": str(rank), "LOCAL_RANK": str(rank)}
         environment |= env(rank) if callable(env) else env or {}
-        processes.append(_FORKS.Process(target=_rank_main, args=(function, arguments, environment, sender)))
+        processes.append(context.Process(target=_rank_main, args=(function, arguments, environment, sender)))
         processes[-1].start()
         sender.close()
         pending[receiver] = rank

@@ -45,23 +45,28 @@ def errors_of(folder, job, gradient_job):
     assert sum(parameter.numel() for parameter in ours.parameters()) == facts["parameters"]
     errors = {name: hf.relative_error(p.grad, wanted[name].cpu()) for name, p in ours.named_parameters()}
     found = {"logits": hf.relative_error(logits, facts["logits"]), "gradients": max(errors.values())}
-    print(folder.name, found, flush=True)
+    print(folder.name, found, max(errors, key=errors.get), flush=True)
     return found
 
 
-def errors_of_each(cases):
+def errors_of_each(cases, compiled):
+    import torch
+
     from train.engine import ranks
 
     with ranks.joined(cases[0][1]):
+        if compiled:  # As on a GPU, but for the kernels that the compiler would write.
+            torch.compiler.set_stance("default", force_backend="eager")
         return [errors_of(*case) for case in cases]
 
 
-def compare(folders, *overrides):
+def compare(folders, *overrides, compiled=False):
     def job(folder):
         return accepted_job(*SMALL, "data=mock", *overrides, f"pretrained={folder}")
 
     cases = [(folder, job(folder / "weights"), job(folder / "gradients")) for folder in folders]
-    return run_ranks(1, errors_of_each, cases, env=cases[0][1].env | {"NVIDIA_TF32_OVERRIDE": "0"})[0]
+    environment = cases[0][1].env | {"NVIDIA_TF32_OVERRIDE": "0", "TORCHDYNAMO_DISABLE": "0"}
+    return run_ranks(1, errors_of_each, cases, compiled, env=environment, afresh=compiled)[0]
 
 
 @pytest.mark.parametrize("name", hf.MODELS)
@@ -71,6 +76,13 @@ def test_logits_and_gradients_match(name, reference):
     # Gated DeltaNet's chunks differ in size between the two, and so round differently.
     bound = 5e-5 if "layer_types" in hf.MODELS[name][1] else 1e-5
     assert errors["logits"] < 1e-5 and errors["gradients"] < bound, errors
+
+
+def test_gradients_match_when_megatrons_small_functions_are_compiled(reference):
+    names = ("qwen3_next", "deepseek_v3", "gpt_oss", "nemotron_h")
+    errors = dict(zip(names, compare(map(reference, names), "hw=cpu", compiled=True), strict=True))
+
+    assert all(each["gradients"] < 5e-5 for each in errors.values()), errors
 
 
 @pytest.mark.gpu

@@ -3,6 +3,7 @@
 from functools import partial
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from megatron.core.ssm.gated_delta_net import common, gdn
 from torch import Tensor
@@ -15,6 +16,7 @@ RELIES_ON = {
     "megatron.core.ssm.gated_delta_net.common:_GDNBase._prepare_input_for_gated_delta_rule": (
         "normalizes queries and keys with FLA, whatever the backend"
     ),
+    "megatron.core.ssm.gated_delta_net.common:_TorchL2Norm": "loses its gradient when compiled in FP32",
     "megatron.core.ssm.gated_delta_net.gdn:GatedDeltaNet.pre_gated_delta_rule": (
         "convolves with FLA, whatever the backend"
     ),
@@ -49,6 +51,13 @@ def _delta_rule(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, **_: A
     return _recomputed(rule, q, k, v, g, beta), None
 
 
+def _normalize(x: Tensor, eps: float = 1e-6) -> Tensor:
+    """Compiled by PyTorch 2.11, an autograd function that ends in an idle cast passes on no gradient."""
+    if x.dtype == torch.float32:
+        return x * (x.square().sum(-1, keepdim=True) + eps).rsqrt()
+    return common._TorchL2Norm.apply(x, eps)
+
+
 def run_without_fla() -> None:
-    common.HAVE_FLA, common.l2norm = True, common.torch_l2norm
+    common.HAVE_FLA, common.l2norm, common.torch_l2norm = True, _normalize, _normalize
     gdn.causal_conv1d, gdn.torch_chunk_gated_delta_rule = _convolve, _delta_rule
