@@ -102,6 +102,15 @@ def test_the_verdict_is_about_the_jobs_own_gpu(measured, fits, words):
     assert words in action.verdict(plan.job, job, content)
 
 
+def test_a_graphs_buffers_that_are_part_of_the_measured_peak_are_not_counted_again():
+    rank = ("model=qwen3_235b_a22b", "hw=h100", "precision=fp8_cs", "recipe=fast", "kernels=stock")
+    plan, job = _on("h100", *rank, "rehearse.micro_batches=8")
+    measured = {"out_of_memory": False, "peak_gib": 61.1, "reserved_gib": 68.5}  # On an H100.
+    content = action.report(plan.job, job, measured)
+    assert content["fits"] and content["needed_gib"] > 68.5
+    assert not action.report(plan.job, job, measured | {"reserved_gib": 76})["fits"]
+
+
 @pytest.mark.parametrize(
     ("overrides", "words"),
     [

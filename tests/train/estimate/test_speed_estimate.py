@@ -1,8 +1,12 @@
 import functools
+from dataclasses import replace
 
 import pytest
 
 import train
+from train.actions.rehearse.action import predicted
+from train.actions.rehearse.adapt import for_one_rank
+from train.config.schema import Machine
 from train.estimate.flops import flops_per_token
 from train.planning.resolver import resolve
 from train.planning.search.variation import varied
@@ -93,3 +97,17 @@ def test_an_unknown_gpu_has_memory_but_neither_mfu_nor_speed():
     assert plan.to_dict()["tokens_per_s_per_gpu"] is None
     assert plan.to_dict()["memory_gib"] > 0
     assert "MFU" not in repr(plan)
+
+
+@pytest.mark.parametrize(
+    ("rank", "micro_batches", "busy_ms"),
+    [
+        ("model=qwen3_235b_a22b", 8, 437),
+        ("model=qwen3_30b_a3b dispatch=alltoall", 4, 736),
+        ("model=deepseek_v3 dispatch=alltoall", 8, 768),
+    ],
+)
+def test_our_kernels_are_predicted_within_a_tenth_of_their_busy_time_on_an_h100(rank, micro_batches, busy_ms):
+    config = _config(f"{rank} hw=h100 precision=fp8_cs recipe=fast rehearse.micro_batches={micro_batches}")
+    job = for_one_rank(resolve(config), Machine(replace(config.hw, local=True), 1, True))
+    assert predicted(job)["busy_ms"] == pytest.approx(busy_ms, rel=0.1)

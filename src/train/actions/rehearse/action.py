@@ -1,6 +1,7 @@
 """`action=rehearse`: run one rank of the real job here, and set what it measures beside the prediction."""
 
 import json
+import math
 import os
 import subprocess
 import sys
@@ -75,11 +76,23 @@ def predicted(job: Job) -> dict[str, Any]:
     }
 
 
+def _needed_gib(real: Job, job: Job, measured: dict[str, Any]) -> float | None:
+    """The measured peak and the predicted reserves, unless the allocator got by with less.
+
+    Some of a graph's fixed buffers are part of the peak already, and would be counted twice.
+    """
+    if "peak_gib" not in measured:
+        return None
+    stage = job.config.rehearse.stage or 0
+    wanted, played = (estimate_memory(each).ranks[stage].reserves for each in (real, job))
+    without_graphs = measured.get("reserved_gib", math.inf) - played["graphs"]
+    return min(measured["peak_gib"], without_graphs) + sum(wanted.values())
+
+
 def report(real: Job, job: Job, measured: dict[str, Any]) -> dict[str, Any]:
-    """The content of `rehearsal.json`. The job's need is the measured peak, with the predicted reserves."""
+    """The content of `rehearsal.json`."""
     stage, capacity = job.config.rehearse.stage or 0, real.config.hw.memory_gib
-    reserves = sum(estimate_memory(real).ranks[stage].reserves.values())
-    needed = measured["peak_gib"] + reserves if "peak_gib" in measured else None
+    needed = _needed_gib(real, job, measured)
     return {
         "version": file_formats.REHEARSAL.version,
         "stage": stage,
