@@ -15,6 +15,7 @@ from rich.text import Text
 from train import actions, launch
 from train.config import file_formats, keys
 from train.config.comparison import essential
+from train.config.origins import Tier
 from train.config.schema import Config
 from train.config.secrets import shareable
 from train.errors import DONE, REFUSED, ConfigError, RunError
@@ -28,6 +29,7 @@ from train.sweep.hydra_job import as_hydra_job, in_folder
 from train.traits.actions import ACTIONS
 
 WAITING = "not run"
+_CONTEXT = "model.max_position_embeddings"
 _GOOD = ("done", "planned", "submitted", "written")
 
 
@@ -74,6 +76,8 @@ def holds(stored: dict[str, object], job: Job) -> bool:
     old, new = (
         json.loads(json.dumps(shareable(essential(values)), default=str)) for values in (stored, job.values)
     )
+    if (context := job.config.context.origins.get(_CONTEXT)) and context.tier <= Tier.SELECTION:
+        new.pop(_CONTEXT)  # Only an export reads it, and the first release derived it otherwise.
     passed_on = {key for key in old | new if key.startswith(keys.OPEN_SECTIONS)}
     return bool(old) and all(old.get(key) == new.get(key) for key in old.keys() & new.keys() | passed_on)
 
