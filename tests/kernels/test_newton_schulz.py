@@ -55,6 +55,7 @@ def test_two_programs_of_a_product_fit_on_one_of_hoppers_multiprocessors(monkeyp
         muon.orthogonalize(
             muon.Directions(torch.zeros(shape, dtype=torch.bfloat16), torch.ones(1)), STEPS[:1]
         )
+    assert len(compiled) == 6
     for kernel in compiled:
         assert hopper_report(kernel, tmp_path)[0] == 0
         assert 2 * kernel.metadata.shared < SHARED_BYTES

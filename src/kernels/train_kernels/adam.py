@@ -12,7 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from train_kernels.fp8 import SMALLEST_AMAX, raise_amax
-from train_kernels.launch import kernel_for
+from train_kernels.launch import kernel_for, pointer_at
 
 _BLOCK, _PIECE = tl.constexpr(4096), tl.constexpr(512)
 _LARGEST_E4M3 = 448.0
@@ -64,14 +64,6 @@ def adamw_reference(grad_scale: Tensor, shards: Sequence[Shard], step: Step) -> 
 
 
 @triton.jit
-def _field(row, column: tl.constexpr, dtype: tl.constexpr, ALIGNED: tl.constexpr):
-    pointer = tl.load(row + column).to(tl.pointer_type(dtype))
-    if ALIGNED:
-        pointer = tl.multiple_of(pointer, 16)
-    return pointer
-
-
-@triton.jit
 def _locate(table, block_shard):
     """The table's row for this program, its span, and whether it may use whole 16-byte accesses."""
     row = table + tl.load(block_shard + tl.program_id(0)).to(tl.int64) * _COLUMNS
@@ -88,13 +80,13 @@ def _update(
 ):  # fmt: skip
     ALIGNED: tl.constexpr = inside is None
     lr, beta1, beta2, correction1, correction2, eps, weight_decay = numbers
-    values = _field(row, 0, VALUE, ALIGNED) + offset
-    means = _field(row, 2, MEAN, ALIGNED) + offset
-    variances = _field(row, 3, VARIANCE, ALIGNED) + offset
-    grad = tl.load(_field(row, 1, GRAD, ALIGNED) + offset, inside).to(tl.float32) * tl.load(grad_scale)
+    values = pointer_at(row, VALUE, ALIGNED) + offset
+    means = pointer_at(row + 2, MEAN, ALIGNED) + offset
+    variances = pointer_at(row + 3, VARIANCE, ALIGNED) + offset
+    grad = tl.load(pointer_at(row + 1, GRAD, ALIGNED) + offset, inside).to(tl.float32) * tl.load(grad_scale)
     value = tl.load(values, inside)
     if VALUE.is_int16():
-        copies = _field(row, 4, tl.int16, ALIGNED) + offset
+        copies = pointer_at(row + 4, tl.int16, ALIGNED) + offset
         value = ((tl.load(copies, inside).to(tl.int32) << 16) + value.to(tl.int32)).to(
             tl.float32, bitcast=True
         )
@@ -115,9 +107,9 @@ def _update(
             magnitudes = tl.abs(value.to(tl.bfloat16).to(tl.float32))
             if not ALIGNED:
                 magnitudes = tl.where(inside, magnitudes, 0.0)
-            raise_amax(_field(row, 5, tl.float32, False), magnitudes)
+            raise_amax(pointer_at(row + 5, tl.float32, False), magnitudes)
         elif tl.load(row + 4) != 0:
-            tl.store(_field(row, 4, tl.bfloat16, ALIGNED) + offset, value.to(tl.bfloat16), inside)
+            tl.store(pointer_at(row + 4, tl.bfloat16, ALIGNED) + offset, value.to(tl.bfloat16), inside)
 
 
 @triton.jit
@@ -178,10 +170,12 @@ def copy_to_fp8_reference(multipliers: Tensor, shards: Sequence[Shard]) -> None:
 @triton.jit
 def _round(row, offset, inside):
     ALIGNED: tl.constexpr = inside is None
-    multiplier = tl.load(_field(row, 5, tl.float32, False))
+    multiplier = tl.load(pointer_at(row + 5, tl.float32, False))
     # Through BF16, as Transformer Engine does it.
-    value = tl.load(_field(row, 0, tl.float32, ALIGNED) + offset, inside).to(tl.bfloat16).to(tl.float32)
-    tl.store(_field(row, 4, tl.float8e4nv, ALIGNED) + offset, (value * multiplier).to(tl.float8e4nv), inside)
+    value = tl.load(pointer_at(row, tl.float32, ALIGNED) + offset, inside).to(tl.bfloat16).to(tl.float32)
+    tl.store(
+        pointer_at(row + 4, tl.float8e4nv, ALIGNED) + offset, (value * multiplier).to(tl.float8e4nv), inside
+    )
 
 
 @triton.jit

@@ -34,7 +34,6 @@ def multiply(
     from train_kernels.block_loop import Buffers, GemmProblem, blocks_across, launch
 
     (width, depth), row_scales = weights.base.shape, scales[0].view(-1)
-
     out = rows.new_empty(len(rows), width, dtype=dtype)
     blocks, of_weights = blocks_across(width, False), grouped_gemm.scale_arguments(scales)[1:]
     programs = grouped_gemm.programs_for(

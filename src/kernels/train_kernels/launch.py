@@ -1,3 +1,4 @@
+# mypy: allow-untyped-defs
 """What every kernel shares: the choice between it and its reference, and tables of addresses."""
 
 import functools
@@ -7,6 +8,8 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+import triton
+import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
@@ -31,6 +34,15 @@ def kernel_for[**P, R](reference: Callable[P, R]) -> Callable[[Callable[P, R]], 
 @functools.cache
 def multiprocessors(device: torch.device) -> int:
     return torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 3
+
+
+@triton.jit
+def pointer_at(entry, dtype: tl.constexpr, ALIGNED: tl.constexpr):
+    """The address that an entry of a table holds. One that is aligned allows 16-byte accesses."""
+    pointer = tl.load(entry).to(tl.pointer_type(dtype))
+    if ALIGNED:
+        pointer = tl.multiple_of(pointer, 16)
+    return pointer
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from train_kernels.launch import kernel_for
+from train_kernels.launch import kernel_for, pointer_at
 
 _BLOCK, _WARPS = 4096, 8
 _SMALLEST_NORM = 1e-7
@@ -39,14 +39,6 @@ def _addresses(*lists: Sequence[Tensor]) -> tuple[Tensor, bool]:
     return table.to(lists[0][0].device, non_blocking=True), not (table % _UNIT_BYTES).any()
 
 
-@triton.jit
-def _matrix(address, ALIGNED: tl.constexpr):
-    pointer = tl.load(address).to(tl.pointer_type(tl.float32))
-    if ALIGNED:
-        pointer = tl.multiple_of(pointer, 16)
-    return pointer
-
-
 def advance_reference(
     out: Tensor, grads: Sequence[Tensor], momenta: Sequence[Tensor], beta: float, nesterov: bool
 ) -> Directions:
@@ -64,8 +56,8 @@ def _advance(
 ):
     block, matrix = tl.program_id(0).to(tl.int64), tl.program_id(1).to(tl.int64)
     at = block * BLOCK + tl.arange(0, BLOCK)
-    grad = tl.load(_matrix(table + 2 * matrix, ALIGNED) + at, at < size, 0.0)
-    momenta = _matrix(table + 2 * matrix + 1, ALIGNED) + at
+    grad = tl.load(pointer_at(table + 2 * matrix, tl.float32, ALIGNED) + at, at < size, 0.0)
+    momenta = pointer_at(table + 2 * matrix + 1, tl.float32, ALIGNED) + at
     momentum = tl.load(momenta, at < size, 0.0)
     momentum += rest * (grad - momentum)
     tl.store(momenta, momentum, at < size)
@@ -174,7 +166,7 @@ def descend_reference(updates: Tensor, weights: Sequence[Tensor], kept: float, r
 @triton.jit
 def _descend(table, updates, size, kept, rate, ALIGNED: tl.constexpr, BLOCK: tl.constexpr):
     at, matrix = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK), tl.program_id(1).to(tl.int64)
-    weights = _matrix(table + matrix, ALIGNED) + at
+    weights = pointer_at(table + matrix, tl.float32, ALIGNED) + at
     update = tl.load(updates + matrix * size + at, at < size).to(tl.float32)
     tl.store(weights, tl.load(weights, at < size) * kept - rate * update, at < size)
 

@@ -36,10 +36,15 @@ def labelled() -> Iterator[None]:
             yield
 
 
-def _between_markers(work: Sequence[Span]) -> list[Span]:
+def _by_stream(spans: Iterable[Span]) -> defaultdict[int, list[Span]]:
     on_stream = defaultdict(list)
-    for marker in sorted(span for span in work if _MARKER in span.name):
-        on_stream[marker.stream].append(marker)
+    for span in sorted(spans):
+        on_stream[span.stream].append(span)
+    return on_stream
+
+
+def _between_markers(work: Sequence[Span]) -> list[Span]:
+    on_stream = _by_stream(span for span in work if _MARKER in span.name)
     pairs = (pair for markers in on_stream.values() for pair in batched(markers, 2))
     return [pair[0]._replace(end=pair[-1].end) for pair in pairs]
 
@@ -74,9 +79,7 @@ def _covered(spans: Iterable[Span]) -> float:
 
 
 def _without(work: Sequence[Span], labels: Sequence[Span]) -> list[Span]:
-    on_stream = defaultdict(list)
-    for label in sorted(labels):
-        on_stream[label.stream].append(label)
+    on_stream = _by_stream(labels)
 
     def is_labelled(span: Span) -> bool:
         middle, candidates = (span.start + span.end) / 2, on_stream[span.stream]
