@@ -20,6 +20,7 @@ SMALL = (
 )  # fmt: skip
 DENSE = "model=llama3_8b model.ffn_hidden_size=512"
 MOE = "model=qwen3_30b_a3b model.num_layers=2 model.moe_ffn_hidden_size=256"
+MASKED = "precision=bf16 model.kv_channels=128 data.mask_documents=true"
 LAYOUTS = {
     "dense_tp": (f"{DENSE} precision=bf16", "parallel.tp=2"),
     "dense_pp": (f"{DENSE} precision=bf16", "parallel.pp=2 parallel.vpp=2"),
@@ -28,6 +29,9 @@ LAYOUTS = {
     "dense_gtp": (f"{DENSE} precision=bf16", "parallel.gtp=2"),
     "moe_ep": (f"{MOE} precision=bf16", "parallel.ep=2"),
     "moe_etp": (f"{MOE} precision=bf16", "parallel.tp=2 parallel.etp=2"),
+    "masked_tp": (f"{DENSE} {MASKED}", "parallel.tp=2"),
+    "masked_cp": (f"{DENSE} {MASKED}", "parallel.cp=2"),
+    "muon_dp": (f"{MOE} precision=bf16 optimizer=muon", "gpus=2"),
     "fp8_dp": (f"{MOE} precision=fp8_cs", "gpus=2"),
     "fp8_tp_ep": (f"{MOE} precision=fp8_cs", "parallel.tp=2 parallel.ep=2 parallel.etp=1"),
 }
