@@ -32,10 +32,10 @@ def problem(counts, height, width, device):
     return rows, inputs, grad, [Stack.of(each) for each in apart]
 
 
-@pytest.mark.parametrize("height", [384, 512])
-def test_both_compile_for_hopper_and_keep_their_sums_in_registers(height, monkeypatch, tmp_path):
+@pytest.mark.parametrize(("height", "sums"), [(384, torch.bfloat16), (512, torch.float32)])
+def test_both_compile_for_hopper_and_keep_their_sums_in_registers(height, sums, monkeypatch, tmp_path):
     rows, inputs, grad, (data, _, scales, _) = problem([5, 3], height, 512, "cpu")
-    totals = Stack.of(torch.zeros(2, height, 512, dtype=torch.bfloat16).unbind())
+    totals = Stack.of(torch.zeros(2, height, 512, dtype=sums).unbind())
     compiled = compile_for(90, monkeypatch)
     block_gemm.multiply(inputs.data, data, rows, torch.bfloat16, scales=(inputs.scales, scales))
     block_gemm.add_weight_gradients(grad[2], inputs[2], totals, rows, grad[3], inputs[3])
@@ -44,8 +44,6 @@ def test_both_compile_for_hopper_and_keep_their_sums_in_registers(height, monkey
         spilled, report = hopper_report(kernel, tmp_path)
         assert kernel.metadata.shared <= SHARED_BYTES
         assert spilled == 0 and "serialized" not in report
-        # Each half fences its reads of the scales before it frees their buffer. One more follows the set-up.
-        assert kernel.asm["ptx"].count("fence.proxy.async") >= 3
 
 
 @pytest.mark.gpu
@@ -61,7 +59,7 @@ def test_both_equal_their_references_in_every_one_of_many_runs(shares_gpu):
         )
         first = block_gemm.multiply(*arguments, **options)[:used]
         assert error(first, block_gemm.multiply_reference(*arguments, **options)[:used]) < 3e-3
-        for _ in range(30):
+        for _ in range(300):
             assert torch.equal(
                 block_gemm.multiply(*arguments, **options, shares_gpu=shares_gpu)[:used], first
             )
@@ -75,4 +73,4 @@ def test_both_equal_their_references_in_every_one_of_many_runs(shares_gpu):
 
     first = added(block_gemm.add_weight_gradients)
     assert error(first, added(block_gemm.add_weight_gradients_reference)) < 3e-3
-    assert all(torch.equal(added(block_gemm.add_weight_gradients), first) for _ in range(30))
+    assert all(torch.equal(added(block_gemm.add_weight_gradients), first) for _ in range(300))

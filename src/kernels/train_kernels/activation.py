@@ -5,6 +5,7 @@ The backward pass gives the activation again, so it need not be kept. Each resul
 largest magnitude, which spares FP8 a pass over it.
 """
 
+import math
 from typing import NamedTuple
 
 import torch
@@ -16,6 +17,8 @@ from torch import Tensor
 from train_kernels.fp8 import raise_amax
 from train_kernels.launch import kernel_for
 from train_kernels.layout import ExpertLayout
+
+_LOG2_E = tl.constexpr(math.log2(math.e))
 
 
 class Routing(NamedTuple):
@@ -74,15 +77,23 @@ def activate_backward_reference(
 
 
 @triton.jit
+def _sigmoid(values):
+    """In five instructions. `tl.sigmoid` takes twice as many, to keep results below 1e-38."""
+    root = tl.rsqrt(1 + tl.exp2(values * -_LOG2_E))
+    return root * root
+
+
+@triton.jit
 def swiglu_gradients(upstream, gate, linear):
-    sigmoid = tl.sigmoid(gate)
-    return upstream * linear * sigmoid * (1 + gate * (1 - sigmoid)), upstream * gate * sigmoid
+    sigmoid = _sigmoid(gate)
+    silu = gate * sigmoid
+    return upstream * linear * (sigmoid + silu * (1 - sigmoid)), upstream * silu
 
 
 @triton.jit
 def activation_of(gate, linear):
     """Squared ReLU where `linear` is None."""
-    return tl.where(gate < 0, 0.0, gate * gate) if linear is None else gate * tl.sigmoid(gate) * linear
+    return tl.where(gate < 0, 0.0, gate * gate) if linear is None else gate * _sigmoid(gate) * linear
 
 
 @triton.jit

@@ -84,8 +84,7 @@ def _finish_forward(gate, linear, hidden, out, prob, row, column):
         write(hidden, gate, 0, row, column, False)
         if linear is not None:
             write(hidden, linear, 1, row, column, False)
-            linear = linear.to(tl.float32)
-        values = activation_of(gate.to(tl.float32), linear) * prob
+        values = activation_of(gate, linear) * prob
         write(out, values, 0, row, column, False)
         return tl.max(tl.abs(values), 1)
 
@@ -108,8 +107,7 @@ def _project_and_activate(
         i, j = place(finished, down, across)
         _, prob = load_probs(probs, row_route, i * ROWS + tl.arange(0, ROWS))
         total = rescaled(total, tl.load(tile_expert + i), row_scale, weight_scales, scale_index, scale_stride)
-        rounded = total.to(hidden.dtype)  # The backward pass starts from these values too.
-        gate, linear = halves(rounded) if GATED else (rounded, None)
+        gate, linear = halves(total) if GATED else (total, None)
         largest = tl.maximum(largest, _finish_forward(gate, linear, hidden, out, prob, i * ROWS, j * OWN))
     if row_scale is not None:
         raise_amax(amax, largest)

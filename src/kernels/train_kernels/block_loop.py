@@ -24,7 +24,7 @@ _BAND = gl.constexpr(8)  # Tiles are walked in bands of rows, which share their 
 _PRODUCT = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, BLOCK, 32]))
 _ROWS, _COLUMNS = (gl.constexpr(gl.SliceLayout(axis, _PRODUCT.value)) for axis in (1, 0))
 _WHOLE_LINES = gl.constexpr(gl.BlockedLayout([1, 8], [2, 16], [4, 1], [1, 0]))  # 16 bytes for each thread
-# The loading warp brings three idle ones. At 168 registers for all twelve, the eight can take 232 each.
+# The loading warp brings three idle ones. At 168 registers for all twelve, the eight can take 240 each.
 _REGISTERS = 168
 
 
@@ -133,25 +133,23 @@ def _load(source, held, barriers, problem, SIZE: gl.constexpr, WIDTH: gl.constex
 
 
 @gluon.jit
-def _product(left, right):
+def _start_product(left, right):
     zeros = gl.zeros([_HALF, _BLOCK], gl.float32, _PRODUCT)
-    started = hopper.warpgroup_mma(
+    return hopper.warpgroup_mma(
         left, flipped(right.reshape([_BLOCK, _BLOCK])), zeros, use_acc=False, is_async=True
     )
-    return hopper.warpgroup_mma_wait(0, [started])
 
 
 @gluon.jit
-def _store(total, out, WIDTH: gl.constexpr, ADD: gl.constexpr):
-    LAYOUT: gl.constexpr = _PRODUCT if ADD else _WHOLE_LINES
-    rows, columns = (
-        gl.arange(0, _HALF, gl.SliceLayout(1, LAYOUT)),
-        gl.arange(0, _BLOCK, gl.SliceLayout(0, LAYOUT)),
-    )
-    places = out + rows[:, None] * WIDTH + columns[None, :]
-    if ADD:
-        total += gl.load(places).to(gl.float32)
-    gl.store(places, gl.convert_layout(total.to(out.dtype.element_ty), LAYOUT))
+def _block_at(corner, WIDTH: gl.constexpr, LAYOUT: gl.constexpr):
+    rows = gl.arange(0, _HALF, gl.SliceLayout(1, LAYOUT))
+    return corner + rows[:, None] * WIDTH + gl.arange(0, _BLOCK, gl.SliceLayout(0, LAYOUT))[None, :]
+
+
+@gluon.jit
+def _store(total, out, WIDTH: gl.constexpr):
+    rounded = gl.convert_layout(total.to(out.dtype.element_ty), _WHOLE_LINES)
+    gl.store(_block_at(out, WIDTH, _WHOLE_LINES), rounded)
 
 
 @gluon.jit
@@ -162,49 +160,60 @@ def _multiply(
     """`total` is a tile's last block, and `before` the one to its left in a tile of two."""
     BLOCKS: gl.constexpr = blocks_across(WIDTH, GRADIENT)
     STAGES: gl.constexpr = _stages(BLOCKS)
-    tiles, done = _tile_count(problem, WIDTH, GRADIENT), 0
+    IN_FP32: gl.constexpr = problem.out.dtype.element_ty == gl.float32
+    tiles, stage, phase, previous = _tile_count(problem, WIDTH, GRADIENT), 0, 0, -1
     for tile in range(gl.program_id(0), tiles, gl.num_programs(0)):
         expert, row, column, first, last = _locate(problem, tile, tiles, SIZE, WIDTH, GRADIENT)
-        total = gl.zeros([_HALF, _BLOCK], gl.float32, _PRODUCT)
-        before = total
-        if not GRADIENT:
+        corner = (row + HALF * _HALF).to(gl.int64) * WIDTH + column
+        if GRADIENT:
+            corner += gl.load(problem.places + expert) * problem.stride
+        else:
             own = problem.scales + gl.load(problem.scale_places + expert) * problem.scale_stride
             own += column // _BLOCK * NEXT_COLUMNS
             upcoming = gl.load(own), gl.load(own + (BLOCKS - 1) * NEXT_COLUMNS)
+        out = problem.out + gl.multiple_of(corner, 8)
+        if GRADIENT and not IN_FP32:  # It arrives during the loop.
+            so_far = gl.load(_block_at(out, WIDTH, _WHOLE_LINES))
+
+        total = gl.zeros([_HALF, _BLOCK], gl.float32, _PRODUCT)
+        before = total
         for step in range(first, last):
-            stage = done % STAGES
             if not GRADIENT:  # A step ahead, so that no product waits for them.
                 of_weights, ahead = upcoming, own + gl.minimum(step + 1, last - 1) * NEXT_STEP
                 upcoming = gl.load(ahead), gl.load(ahead + (BLOCKS - 1) * NEXT_COLUMNS)
-            mbarrier.wait(barriers.index(stage), done // STAGES & 1)
+            mbarrier.wait(barriers.index(stage), phase)
             # A read from shared memory would queue behind the product, so these come first.
             of_rows = at(held.left_scales, stage).slice(HALF * _HALF, _HALF).load(_ROWS)
             if GRADIENT:
                 of_columns = at(held.right_scales, stage).load(_COLUMNS)
+            started = _start_product(at(held.left, 2 * stage + HALF), at(held.right, BLOCKS * stage))
+            # A stage is freed a step late, when its scales have been used. Any sooner needs a fence, or the
+            # copy engine overwrites them while they are being read.
+            gl.thread_barrier()
+            mbarrier.arrive(barriers.index(STAGES + previous), pred=previous >= 0)
+            product = hopper.warpgroup_mma_wait(0, [started])
             if BLOCKS == 2:
-                product = _product(at(held.left, 2 * stage + HALF), at(held.right, 2 * stage))
                 before += product * (of_rows * of_weights[0])[:, None]
                 # Neither waits. They keep the compiler and the assembler from holding both products at once.
                 before = hopper.warpgroup_mma_wait(0, [before])
-                mbarrier.wait(barriers.index(stage), done // STAGES & 1)
-            product = _product(at(held.left, 2 * stage + HALF), at(held.right, BLOCKS * stage + BLOCKS - 1))
-            # Without this fence, the copy engine overwrites scales that are still being read.
-            hopper.fence_async_shared()
-            gl.thread_barrier()
-            mbarrier.arrive(barriers.index(STAGES + stage))
+                mbarrier.wait(barriers.index(stage), phase)
+                started = _start_product(at(held.left, 2 * stage + HALF), at(held.right, 2 * stage + 1))
+                product = hopper.warpgroup_mma_wait(0, [started])
             if GRADIENT:
-                total += product * of_columns[None, :] * of_rows[:, None]
+                total += product * (of_columns[None, :] * of_rows[:, None])
             else:
                 total += product * (of_rows * of_weights[1])[:, None]
-            done += 1
+            previous, wraps = stage, stage == STAGES - 1
+            stage, phase = gl.where(wraps, 0, stage + 1), phase ^ wraps
 
-        corner = (row + HALF * _HALF).to(gl.int64) * WIDTH + column
-        if GRADIENT:
-            corner += gl.load(problem.places + expert) * problem.stride
-        out = problem.out + gl.multiple_of(corner, 8)
-        if BLOCKS == 2:
-            _store(before, out, WIDTH, False)
-        _store(total, out + (BLOCKS - 1) * _BLOCK, WIDTH, GRADIENT)
+        if GRADIENT and IN_FP32:  # Each sum gets one addition, which nothing waits for.
+            gl.atomic_add(_block_at(out, WIDTH, _PRODUCT), total, sem="relaxed")
+        elif GRADIENT:
+            _store(total + gl.convert_layout(so_far, _PRODUCT).to(gl.float32), out, WIDTH)
+        else:
+            if BLOCKS == 2:
+                _store(before, out, WIDTH)
+            _store(total, out + (BLOCKS - 1) * _BLOCK, WIDTH)
 
 
 @gluon.jit(do_not_specialize=["stride", "scale_stride"])
@@ -239,7 +248,7 @@ def block_scaled_loop(
             (_load, (source, held, barriers, problem, SIZE, WIDTH, GRADIENT)),
         ],
         worker_num_warps=[4, 1],
-        worker_num_regs=[232, 40],
+        worker_num_regs=[240, 24],
     )
 
 

@@ -4,7 +4,6 @@
 Scales are powers of two, as Transformer Engine's are by default. No pass must find a maximum first.
 """
 
-import math
 from typing import NamedTuple
 
 import torch
@@ -13,12 +12,20 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from train_kernels.fp8 import is_set, load_tile, rows_reference, scale_for, scale_of, store_weight
+from train_kernels.fp8 import (
+    SMALLEST_AMAX,
+    is_set,
+    load_tile,
+    quantizing_grid,
+    rows_reference,
+    scale_for,
+    store_weight,
+)
 from train_kernels.launch import Stack, kernel_for
 from train_kernels.layout import TILE, ExpertLayout
 
 BLOCK = TILE  # A tile of an expert's rows is one block of its weight gradient's sum.
-_WARPS = 8
+_ROW_WARPS, _WEIGHT_WARPS = 4, 8
 
 
 class Operands(NamedTuple):
@@ -32,9 +39,11 @@ class Operands(NamedTuple):
 
 @triton.jit
 def power_of_two_scale(amax, LARGEST: tl.constexpr):
-    bits = scale_of(amax, LARGEST).to(tl.int32, bitcast=True)
-    # Triton's division may be two units too high, which must not double the scale.
-    return ((bits + 0x7FFFF0) & 0x7F800000).to(tl.float32, bitcast=True)
+    """The scale, and its inverse."""
+    bits = (tl.maximum(amax, SMALLEST_AMAX) * (1 / LARGEST)).to(tl.int32, bitcast=True)
+    # The product may be a unit too high, which must not double the scale.
+    exponent = (bits + 0x7FFFF0) & 0x7F800000
+    return exponent.to(tl.float32, bitcast=True), (0x7F000000 - exponent).to(tl.float32, bitcast=True)
 
 
 def _power_of_two_scale(amax: Tensor, dtype: torch.dtype) -> Tensor:
@@ -79,14 +88,14 @@ def store_operands(
     BLOCK: tl.constexpr = block.shape[0]
     within = tl.arange(0, BLOCK)
     row, column = tile * BLOCK + within, across * BLOCK + within
-    scale = power_of_two_scale(tl.max(tl.abs(block), 1), LARGEST)
+    scale, inverse = power_of_two_scale(tl.max(tl.abs(block), 1), LARGEST)
     tl.store(scales + across * rows + row, scale, None if BY_TILE else row < rows)
-    rounded = (block * (1 / scale)[:, None]).to(data.dtype.element_ty)
+    rounded = (block * inverse[:, None]).to(data.dtype.element_ty)
     tl.store(data + row[:, None] * WIDTH + column[None, :], rounded, inside)
 
-    scale = power_of_two_scale(tl.max(tl.abs(block), 0), LARGEST)
+    scale, inverse = power_of_two_scale(tl.max(tl.abs(block), 0), LARGEST)
     tl.store(transposed_scales + tile * WIDTH + column, scale, column < WIDTH)
-    rounded = (block * (1 / scale)[None, :]).to(data.dtype.element_ty)
+    rounded = (block * inverse[None, :]).to(data.dtype.element_ty)
     if BY_TILE:
         transposed += (tile * WIDTH + column[None, :]) * BLOCK + within[:, None]
     else:
@@ -131,12 +140,10 @@ def quantize(
 ) -> Operands:
     """Quantize the rows of `layout`. With `permute` they are tokens, which are packed if given `scales`."""
     rows, width = layout.rows, values.shape[1]
-    tiles, across = rows // TILE, triton.cdiv(width, BLOCK)
     out = new_operands(values, rows, width, dtype, by_tile=True)
-    strip = math.gcd(across, 4) if permute else across  # keeps a token in the cache for its other experts
-    _quantize[strip, tiles, across // strip](
+    _quantize[quantizing_grid(values, rows)](
         values, scales, layout.row_route if permute else None, layout.used_rows, *out, rows,
-        width, values.stride(0), layout.slots, torch.finfo(dtype).max, BLOCK, num_warps=_WARPS,
+        width, values.stride(0), layout.slots, torch.finfo(dtype).max, BLOCK, num_warps=_ROW_WARPS,
     )  # fmt: skip
     return out
 
@@ -168,9 +175,9 @@ def _quantize_weights(
     inside = (row < HEIGHT) & (column < WIDTH)
     weights += tl.multiple_of(tl.load(index + expert) * stride, 8)
     block = tl.load(weights + row * WIDTH + column, inside, 0.0).to(tl.float32)
-    scale = power_of_two_scale(tl.max(tl.abs(block)), LARGEST)
+    scale, inverse = power_of_two_scale(tl.max(tl.abs(block)), LARGEST)
     tl.store(scales + (expert * tl.num_programs(1) + down) * tl.num_programs(0) + across, scale)
-    rounded = (block * (1 / scale)).to(data.dtype.element_ty)
+    rounded = (block * inverse).to(data.dtype.element_ty)
     store_weight(data, transposed, rounded, expert, row, column, HEIGHT, WIDTH)
 
 
@@ -181,5 +188,5 @@ def quantize_weights(
     """Refresh all experts' FP8 copies, unless the device flag `skip` is set."""
     _quantize_weights[tuple(reversed(scales.shape))](
         weights.base, weights.index, weights.stride, data, transposed, scales, skip,
-        *weights.base.shape, torch.finfo(data.dtype).max, BLOCK, num_warps=_WARPS,
+        *weights.base.shape, torch.finfo(data.dtype).max, BLOCK, num_warps=_WEIGHT_WARPS,
     )  # fmt: skip

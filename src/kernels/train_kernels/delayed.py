@@ -8,7 +8,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from train_kernels.activation import activate_backward_reference, activate_reference, swiglu_gradients
+from train_kernels.activation import (
+    activate_backward_reference,
+    activate_reference,
+    activation_of,
+    swiglu_gradients,
+)
 from train_kernels.fp8 import raise_amax
 from train_kernels.launch import kernel_for
 
@@ -49,7 +54,7 @@ def _swiglu_to_fp8(
     gate = tl.load(hidden + at_gate, inside, 0.0).to(tl.float32)
     linear = tl.load(hidden + at_gate + WIDTH, inside, 0.0).to(tl.float32)
     if grad is None:
-        values = gate * tl.sigmoid(gate) * linear
+        values = activation_of(gate, linear)
         tl.store(data + row * WIDTH + column, (values * factor).to(data.dtype.element_ty), inside)
         raise_amax(amax, tl.abs(values))
     else:

@@ -21,6 +21,7 @@ from train_kernels.permute import permute_reference
 # Keeps the scale of an all-zero tensor finite.
 SMALLEST_AMAX = tl.constexpr(1e-30)
 _COLUMNS, _WARPS = 128, 8
+_FEW_REPEATS = 1.25  # rows for each token
 
 
 class Fp8Matrix(NamedTuple):
@@ -139,6 +140,13 @@ def _quantize(
     tl.store(transposed, rounded, inside)
 
 
+def quantizing_grid(values: Tensor, rows: int) -> tuple[int, int, int]:
+    """Whole rows are read fastest. In narrow strips, a token stays in the cache for its other experts."""
+    across = triton.cdiv(values.shape[1], _COLUMNS)
+    strip = math.gcd(across, 4) if rows > _FEW_REPEATS * len(values) else across
+    return strip, triton.cdiv(rows, TILE), across // strip
+
+
 @kernel_for(quantize_reference)
 def quantize(
     values: Tensor, amax: Tensor, dtype: torch.dtype, layout: ExpertLayout | None = None,
@@ -154,10 +162,8 @@ def quantize(
         values.new_empty((rows // TILE, width, TILE) if layout else (width, rows), dtype=dtype),
         torch.empty_like(amax),
     )
-    across = triton.cdiv(width, _COLUMNS)
-    strip = math.gcd(across, 4) if permute else across  # keeps a token in the cache for its other experts
     row_route, slots = (layout.row_route, layout.slots) if layout and permute else (None, 1)
-    _quantize[(strip, triton.cdiv(rows, TILE), across // strip)](
+    _quantize[quantizing_grid(values, rows)](
         values, scales, amax, *out, row_route, layout.used_rows if layout else None, rows,
         width, values.stride(0), slots, torch.finfo(dtype).max, TILE, _COLUMNS, num_warps=_WARPS,
     )  # fmt: skip

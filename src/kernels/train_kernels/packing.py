@@ -75,8 +75,8 @@ def _scatter(
     column = block[:, None] * BLOCK + tl.arange(0, BLOCK)[None, :]
     values = tl.load(tokens + token * WIDTH + column, column < WIDTH, 0.0)
     if scales is not None:
-        scale = power_of_two_scale(tl.max(tl.abs(values.to(tl.float32)), 1), LARGEST)
-        values = (values.to(tl.float32) * (1 / scale)[:, None]).to(data.dtype.element_ty)
+        scale, inverse = power_of_two_scale(tl.max(tl.abs(values.to(tl.float32)), 1), LARGEST)
+        values = (values.to(tl.float32) * inverse[:, None]).to(data.dtype.element_ty)
     for route in tl.static_range(ROUTES):
         row = tl.load(route_row + token * ROUTES + route).to(tl.int64)
         tl.store(data + row * PITCH + column, values, (row >= 0) & (column < WIDTH))
