@@ -15,10 +15,11 @@ from train.errors import ConfigError
 from train.golden import values
 from train.golden.judge import Finding, judge, passes
 from train.planning.resolver import resolve
-from train.report.runs import read_run, read_settings
+from train.report.runs import read_run
 from train.storage.run_folder import claim_folder, write_json
 from train.suite.definition import Entry, Suite
 from train.sweep import trials
+from train.sweep.stored_job import StoredJob
 from train.sweep.trials import Trial
 from train.traits.actions import ACTIONS
 
@@ -88,12 +89,12 @@ def checked(request: SuiteRequest, folder: Path) -> list[Trial]:
     for entry, trial in zip(request.entries, found, strict=True):
         with trials.survived(trial):
             config = request.compose(entry, *hardware)
-            trial.job, stored = resolve(config), read_settings(folder / entry.name)
+            trial.job, stored = resolve(config), StoredJob.read(folder / entry.name)
             if hardware and (config.launcher.kind == "local" or not trial.job.on_gpu):
                 raise ConfigError(
                     f"{request.suite.name} needs a GPU like {request.suite.needs}. Start it on one."
                 )
-            if stored and not trials.holds(stored, trial.job):
+            if stored.values and not stored.matches(trial.job):
                 raise ConfigError(
                     f"{folder} holds a run of this name with other settings. --fresh starts anew."
                 )

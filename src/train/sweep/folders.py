@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from contextlib import suppress
 from itertools import count
 from pathlib import Path
-from typing import Any
 
 from train.config import keys
 from train.config.hydra_section import HydraSection
@@ -14,8 +13,7 @@ from train.config.interpolation import interpolate, literal
 from train.config.schema import Config
 from train.errors import ConfigError
 from train.job import Job
-from train.report.runs import read_settings
-from train.sweep.trials import holds
+from train.sweep.stored_job import StoredJob
 from train.traits.actions import only_plans
 
 _NUMBER = re.compile(r"\$\{hydra[.:]job\.(num|id)\}")
@@ -32,7 +30,7 @@ class Folders:
         subdir = str(hydra.raw("sweep.subdir"))
         self._root, self._subdir, self._hydra = root, subdir, hydra
         self._claimed: set[Path] = set()
-        self._settings: dict[Path, dict[str, Any]] = {}
+        self._jobs: dict[Path, StoredJob] = {}
         numbers = (int(path.name) for path in root.iterdir() if re.fullmatch("[0-9]+", path.name))
         self._earlier = sorted(numbers) if _NUMBER.fullmatch(subdir) else []
 
@@ -40,7 +38,8 @@ class Folders:
         """`job` is None for a plan, which is never worth finding again."""
         wanted = self.wanted(number, varied, config)
         known = [wanted, *(self._root / str(earlier) for earlier in self._earlier)]
-        own = (path for path in known if job and path not in self._claimed and holds(self._stored(path), job))
+        unclaimed = (path for path in known if path not in self._claimed)
+        own = (path for path in unclaimed if job and self._stored(path).matches(job))
         if _NUMBER.fullmatch(self._subdir):
             others = (self._root / str(later) for later in count(number))
         else:
@@ -49,18 +48,18 @@ class Folders:
         self._claimed.add(path)
         return path
 
-    def _stored(self, path: Path) -> dict[str, Any]:
-        if path not in self._settings:
-            self._settings[path] = {}
+    def _stored(self, path: Path) -> StoredJob:
+        if path not in self._jobs:
+            self._jobs[path] = StoredJob({}, {})
             with suppress(ConfigError):  # A damaged folder is neither reused nor overwritten.
-                self._settings[path] = read_settings(path)
-        return self._settings[path]
+                self._jobs[path] = StoredJob.read(path)
+        return self._jobs[path]
 
     def _is_free(self, path: Path) -> bool:
         if path in self._claimed:
             return False
         is_empty = not path.exists() or (path.is_dir() and not any(path.iterdir()))
-        return is_empty or only_plans(self._stored(path).get("action"))
+        return is_empty or only_plans(self._stored(path).values.get("action"))
 
     def wanted(self, number: int, varied: Sequence[str], config: Config) -> Path:
         """Where `hydra.sweep.subdir` puts the job. Only the overrides that vary tell it from the others."""

@@ -1,6 +1,5 @@
 """Check a list of jobs, then run them, going on past those that fail. Sweeps and suites share this."""
 
-import json
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -13,11 +12,8 @@ from rich.console import Console
 from rich.text import Text
 
 from train import actions, launch
-from train.config import file_formats, keys
-from train.config.comparison import essential
-from train.config.origins import Tier
+from train.config import file_formats
 from train.config.schema import Config
-from train.config.secrets import shareable
 from train.errors import DONE, REFUSED, ConfigError, RunError
 from train.job import Job
 from train.planning import plan
@@ -29,7 +25,6 @@ from train.sweep.hydra_job import as_hydra_job, in_folder
 from train.traits.actions import ACTIONS
 
 WAITING = "not run"
-_CONTEXT = "model.max_position_embeddings"
 _GOOD = ("done", "planned", "submitted", "written")
 
 
@@ -69,17 +64,6 @@ def survived(trial: Trial) -> Iterator[None]:
         trial.status, trial.error = "failed", f"{error.filename or trial.folder}: {error.strerror or error}."
     except Exception:
         trial.status, trial.error = "failed", traceback.format_exc().strip()
-
-
-def holds(stored: dict[str, object], job: Job) -> bool:
-    """Whether a folder with these settings is this job's. A key that only one release has is left out."""
-    old, new = (
-        json.loads(json.dumps(shareable(essential(values)), default=str)) for values in (stored, job.values)
-    )
-    if (context := job.config.context.origins.get(_CONTEXT)) and context.tier <= Tier.SELECTION:
-        new.pop(_CONTEXT)  # Only an export reads it, and the first release derived it otherwise.
-    passed_on = {key for key in old | new if key.startswith(keys.OPEN_SECTIONS)}
-    return bool(old) and all(old.get(key) == new.get(key) for key in old.keys() & new.keys() | passed_on)
 
 
 def check(trial: Trial, config: Config, folder: Path) -> None:

@@ -16,10 +16,8 @@ from support.stored_runs import Launcher
 from train import launch
 from train.cli import main as cli
 from train.sweep.sweepers import split
-from train.sweep.trials import holds
 
 CPU = ("hw=cpu", "steps=2", "hydra.sweep.dir=sweep")
-CONTEXT = "model.max_position_embeddings"
 
 
 @pytest.fixture
@@ -93,15 +91,6 @@ def test_a_job_whose_file_has_changed_is_not_taken_for_done(tmp_path, launcher):
         assert cli.main(["-m", *CPU, "-cd", "mine", "experiment=trial"]) == 0
 
     assert [config.context.run_dir.name for config in launcher.started] == ["0", "1"]
-
-
-def test_a_job_is_found_again_where_an_earlier_release_declared_a_shorter_context():
-    long = ("model=llama3_8b", "hw=h100", "seq_length=16384")
-    job, stated = (train.plan(train.compose(*long, *more)).job for more in ([], [f"{CONTEXT}=9000"]))
-    stored = job.values | {CONTEXT: 8192}
-
-    assert job.values[CONTEXT] == 16384
-    assert holds(stored, job) and not holds(stored, stated)
 
 
 def test_a_stopped_job_ends_the_sweep(launcher, capsys):
