@@ -62,6 +62,7 @@ DEEPSEEK = (
 )
 SQUARED_RELU = {"gated_linear_unit": False, "activation_func": "squared_relu", "moe_latent_size": WIDTH // 2}
 FP8 = {"fp8": "hybrid", "fp8_recipe": "tensorwise"}
+DELAYED_SCALES = FP8 | {"fp8_recipe": "delayed"}
 BLOCKS = FP8 | {"fp8_recipe": "blockwise"}
 TP = {"tensor_model_parallel_size": 2, "sequence_parallel": True}
 EP = {"expert_model_parallel_size": 2}
@@ -129,8 +130,9 @@ CASES = {
     "fp8 copies": Case(DEEPSEEK | FP8),
     "fp8 parameters": Case(DEEPSEEK | FP8 | {"fp8_param": True}),
     "fp8 head": Case(DENSE | FP8 | {"fp8_param": True}, tied=True, kernels=KERNELS | {"fp8_head"}),
-    "fp8 delayed": Case(DENSE | FP8 | {"fp8_recipe": "delayed", "fp8_param": True}),
-    "fp8 delayed experts": Case(MOE | FP8 | {"fp8_recipe": "delayed", "fp8_param": True}),
+    "fp8 delayed": Case(DENSE | DELAYED_SCALES | {"fp8_param": True}),
+    "fp8 delayed experts": Case(MOE | DELAYED_SCALES | {"fp8_param": True}),
+    "fp8 delayed graph": Case(MOE | DELAYED_SCALES, graph=True),
     "fp8 blocks": Case(MOE | BLOCKS),
     "fp8 block parameters": Case(MOE | BLOCKS | {"fp8_param": True}, graph=True),
     "fp8 dense blocks": Case(DENSE | BLOCKS | {"fp8_param": True}, graph=True),
@@ -158,6 +160,20 @@ CASES = {
     "fp8 hybridep": Case(MOE | EP | FP8 | flex("hybridep") | EP_OVERLAP, ddp=DELAYED),
     "ncclep": Case(MOE | EP | flex("ncclep")),
     "fp8 to one rank": Case(MOE | EP | FP8 | BIASED, kernels=LEAN, starved=True),
+    "fp8 delayed once": Case(MOE | EP | DELAYED_SCALES | {"fp8_param": True}, ddp=OVERLAP, kernels=LEAN),
+    "precision-aware ep": Case(MOE | EP, ddp=BF16_GRADIENTS, optimizer=PRECISION_AWARE, kernels=LEAN),
+    "sorted to one rank": Case(MOE | EP | BIASED, starved=True),
+    "fp8 delayed to one rank": Case(MOE | EP | DELAYED_SCALES | BIASED, kernels=LEAN, starved=True),
+    "fp8 blocks to one rank": Case(MOE | EP | BLOCKS | BIASED, kernels=LEAN, starved=True),
+    "overlap to one rank": Case(
+        MOE | EP | EP_OVERLAP | BIASED, ddp=DELAYED, optimizer=PRECISION_AWARE, kernels=LEAN, starved=True
+    ),
+    "fp8 overlap to one rank": Case(
+        MOE | EP | EP_OVERLAP | FP8 | BIASED | {"fp8_param": True}, ddp=DELAYED, kernels=LEAN, starved=True
+    ),
+    "fp8 hybridep to one rank": Case(MOE | EP | FP8 | flex("hybridep") | BIASED, starved=True),
+    "deepep to one rank": Case(MOE | EP | flex("deepep") | BIASED, starved=True),
+    "ncclep to one rank": Case(MOE | EP | flex("ncclep") | BIASED, starved=True),
 }
 
 
@@ -300,6 +316,11 @@ def weights(model):
     return torch.cat([parameter.detach().float().flatten() for parameter in model.parameters()])
 
 
+def experts_had_tokens(model, grads):
+    names = (name for name, _ in model.named_parameters())
+    return any(grad.any() for name, grad in zip(names, grads, strict=True) if ".experts." in name)
+
+
 def crosses_checkpoint(source, target):
     """Save one, load the other, and measure what is left between them."""
     folder = [tempfile.TemporaryDirectory() if dist.get_rank() == 0 else None]
@@ -338,6 +359,10 @@ def compare(name):
         distances["checkpoint"] = max(crosses_checkpoint(fused, stock), crosses_checkpoint(stock, fused))
     worst = torch.tensor(list(distances.values()), device=DEVICE).nan_to_num(1e9)
     dist.all_reduce(worst, dist.ReduceOp.MAX)
+    if case.starved:
+        fed = [None] * dist.get_world_size()
+        dist.all_gather_object(fed, experts_had_tokens(stock, theirs["grads"]))
+        assert fed == [True, False], "the routing is not what the case says"
     return dict(zip(distances, worst.tolist(), strict=True))
 
 

@@ -7,8 +7,9 @@ from train.storage.run_folder import RunFolder
 
 pytestmark = pytest.mark.gpu
 
-SMALL = ("proxy=tiny", "gpus=1", "steps=40", "validation.every=8", "validation.batches=2", "optim.lr=1e-3",
-         "kernels=stock", "data.workers=0")  # fmt: skip
+ANY_KERNELS = ("proxy=tiny", "gpus=1", "steps=40", "validation.every=8", "validation.batches=2",
+               "optim.lr=1e-3", "data.workers=0")  # fmt: skip
+SMALL = (*ANY_KERNELS, "kernels=stock")
 OFFLOAD = (
     "++megatron.fine_grained_activation_offloading=true ++megatron.offload_modules=[core_attn,attn_proj]"
 )
@@ -34,17 +35,22 @@ def test_knob_trains_like_the_plain_job(model, knob, tmp_path):
 
 
 def test_our_attention_trains_like_cudnns_under_each_knob(tmp_path):
-    small = (
-        "model=llama3_8b",
-        *(given for given in SMALL if given != "kernels=stock"),
-        "model.kv_channels=128",
-    )
+    small = ("model=llama3_8b", *ANY_KERNELS, "model.kv_channels=128")
     plain = train_in_forks(tmp_path / "plain", *small, "kernels=stock")
     recompute = "++megatron.recompute_granularity=selective ++megatron.recompute_modules=[core_attn]"
     offload = f"{OFFLOAD} ++megatron.min_offloaded_tensor_size=1024"
     for index, knob in enumerate(("precision=fp8_ds graphs=te", "graphs=local", recompute, offload)):
         ours = train_in_forks(tmp_path / str(index), *small, "kernels.use=[attention]", *knob.split())
         assert_alike(ours, plain)
+
+
+@pytest.mark.parametrize("graphs", ["te", "full_iteration"])
+def test_our_experts_train_like_stocks_inside_a_graph_under_delayed_scales(graphs, tmp_path):
+    small = ("model=qwen3_30b_a3b", "recipe=none", "precision=fp8_ds", *ANY_KERNELS)
+    plain = train_in_forks(tmp_path / "plain", *small, "kernels=stock")
+    ours = train_in_forks(tmp_path / "ours", *small, "kernels.use=[experts]", f"graphs={graphs}")
+    assert RunFolder(tmp_path / "ours").read_job().config.graphs.impl != "none"
+    assert_alike(ours, plain)
 
 
 def assert_alike(fast, plain):
