@@ -133,9 +133,6 @@ def _experts_by_name_only(job: Facts) -> Reasons:
             "in fp8_sc it gains by fewer copies and launches, which has been measured only under "
             "expert parallelism, so it needs recipe=fast or its name in kernels.use"
         )
-    captured = job.m.cuda_graph_impl in ("transformer_engine", "full_iteration")
-    if captured and job.m.expert_model_parallel_size == 1 and job.m.fp8 and job.m.fp8_recipe == "delayed":
-        yield "in fp8_ds it has not run inside a graph, so it must be named in kernels.use"
     if job.m.moe_token_dispatcher_type == "flex" and not is_our_recipe(job.get("recipe")):
         yield (
             f"behind {job.m.moe_flex_dispatcher_backend} it has run only over a stand-in, "

@@ -49,7 +49,6 @@ def test_stock_changes_nothing_and_is_the_default_where_ours_were_not_measured(o
         ("precision=fp8_sc", "experts", "recipe=fast"),
         ("optimizer=muon ++megatron.muon_use_syrk=true", "muon", "muon_use_syrk"),
         ("parallel.ep=8 graphs=local", "all_to_all", "local graph"),
-        ("precision=fp8_ds parallel.ep=1 graphs=te", "experts", "inside a graph"),
         ("parallel.ep=8 dispatch=allgather", "all_to_all", "dispatch=alltoall"),
         (f"{SHARED} ++megatron.moe_shared_expert_overlap=true", "mlp", "no dense MLP"),
         ("++megatron.moe_mlp_glu_interleave_size=32", "experts", "moe_mlp_glu_interleave_size=32"),
@@ -87,6 +86,12 @@ def test_the_plan_says_why_a_kernel_is_not_used(override, kernel, reason):
 )
 def test_a_kernel_asked_for_by_name_applies_or_is_refused(overrides):
     assert any("kernels.use" in problem.keys for problem in plan(*MOE, *overrides).problems)
+
+
+@pytest.mark.parametrize("graphs", ["te", "full_iteration"])
+def test_under_delayed_scales_the_experts_are_the_default_inside_a_graph(graphs):
+    planned = plan(*MOE, "model.num_layers=4", "precision=fp8_ds", "parallel.ep=1", f"graphs={graphs}")
+    assert planned.ok and "experts" in used(planned)
 
 
 @pytest.mark.parametrize("asking", ["recipe=fast", "kernels.use=[experts]"])
