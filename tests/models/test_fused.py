@@ -42,15 +42,13 @@ ON_GPU = (
     "fp8 head",
     "fp8 graph",
     "fp8 delayed experts",
-    "fp8 delayed graph",
+    "fp8 delayed graph to all",
     "fp8 blocks",
     "fp8 block parameters",
     "fp8 dense blocks",
     "precision-aware",
     "fp8 precision-aware",
 )
-
-
 ON_TWO_GPU_RANKS = (
     "ep overlap",
     "once with shared",
@@ -62,7 +60,10 @@ ON_TWO_GPU_RANKS = (
     "fp8 blocks tp",
     "fp8 blocks overlap",
     "fp8 delayed once",
+    "fp8 delayed once to all",
     "precision-aware ep",
+)
+STARVED_ON_GPU = (
     "once to one rank",
     "sorted to one rank",
     "fp8 to one rank",
@@ -106,10 +107,14 @@ def test_checkpoints_load_under_stock_and_back():
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("case", ON_GPU + ON_TWO_GPU_RANKS)
+@pytest.mark.parametrize("case", ON_GPU + ON_TWO_GPU_RANKS + STARVED_ON_GPU)
 def test_training_is_within_rounding_of_stock_on_a_gpu(case):
-    found = distances(*((1, ON_GPU) if case in ON_GPU else (2, ON_TWO_GPU_RANKS)), gpu=True)[case]
+    group = next(group for group in (ON_GPU, ON_TWO_GPU_RANKS, STARVED_ON_GPU) if case in group)
+    found = distances(1 if group is ON_GPU else 2, group, gpu=True)[case]
     assert "error" not in found, found["error"]
     assert found["losses"] < 2e-3
-    assert found["grads"] < (0.35 if "fp8" in case else 0.1)
+    # Of every step, and so of a graph's replays too. The FP8 head rounds what stock keeps in BF16.
+    assert found["norms"] < (0.05 if case == "fp8 head" else 0.01)
+    # FP8's rounding sends some tokens to other experts, which moves a rare expert's gradient the most.
+    assert found["grads"] < (0.35 if "fp8" in case and not case.endswith("to all") else 0.1)
     assert found.get("checkpoint", 0) < 1e-2
