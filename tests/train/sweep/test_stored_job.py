@@ -33,7 +33,7 @@ def test_a_sweep_of_the_first_release_goes_on_though_its_kernels_and_layout_are_
     old, new = StoredJob.read(Path("sweep/0")).values, planned(job).job.values
     assert old["kernels.use"] != new["kernels.use"] and old["parallel.vpp"] != new["parallel.vpp"]
     monkeypatch.setattr(launch, "run", Launcher())
-    monkeypatch.setattr(launch, "accepted", lambda config, console: train.plan(config))  # It asks for sbatch.
+    monkeypatch.setattr(shutil, "which", {"sbatch": "/usr/bin/sbatch"}.get)  # The check looks for it.
 
     grid = ("optim.lr=1e-3,3e-4", "launcher=slurm", "sweep.wait=false", "hydra.sweep.dir=sweep")
     assert cli.main(["-m", *job.split(), *grid]) == 0
